@@ -1,0 +1,126 @@
+"""Everything that makes up one policy, as plain data, whichever format it came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from rl_preproc.checkpoints import decoding, trusted
+from rl_preproc.errors import CheckpointError, UnsupportedError
+
+AgentID = str | int
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class UserCode:
+    """A user's class. `cls` and its arguments are there only when the checkpoint was trusted."""
+
+    label: str
+    digest: str  # Of the files that it was read from.
+    cls: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    state: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return trusted.unship, (self.label, trusted.ship(self.cls, vars(self)), UserCode)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Part:
+    """A network or a connector: RLlib's class name for it, and what it was built with."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    code: UserCode | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Description:
+    algorithm: str | None
+    ray_version: str | None
+    api_stack: str
+    env_id: str | None
+    env_config: dict[str, Any] | None  # None where it is not known in full.
+    module_id: str
+    agent_id: AgentID | None
+    observation_space: Space
+    observation_steps: list[Part]
+    network_space: Space
+    network: Part
+    weights: dict[str, np.ndarray]
+    action_steps: list[Part]
+    action_space: Space
+    unsquash: bool | None  # None where the files do not say.
+    clip: bool
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        parts = [*self.observation_steps, self.network, *self.action_steps]
+        return [part.code for part in parts if part.code]
+
+
+class Reader(Protocol):
+    """A checkpoint in some format, which may hold several modules that serve several agents."""
+
+    module_ids: list[str]
+    agent_ids: list[AgentID]  # Empty where the files list none.
+    default_module: str | None
+    multi_agent: bool
+
+    def describe(self, module_id: str, agent_id: AgentID | None) -> Description: ...
+
+    def mapped_module(self, agent_id: AgentID) -> str | None:
+        """What the saved `policy_mapping_fn` says, if it may be run and can answer."""
+
+
+def read_weights(state: dict[str, Any], where: object) -> dict[str, np.ndarray]:
+    for name, value in state.items():
+        if not isinstance(name, str) or not isinstance(value, np.ndarray | np.generic):
+            raise CheckpointError(f"in {where}, expected named NumPy arrays, but found {type(value).__name__}.")
+    return {name: np.asarray(value) for name, value in state.items()}
+
+
+def read_model_config(config: Any) -> dict[str, Any]:
+    """The settings that shape a default network. Initialisers are dropped, since weights replace them."""
+    settings = decoding.plain({k: v for k, v in decoding.fields(config).items() if "initializer" not in str(k)})
+    for key, value in settings.items():
+        if key.endswith("activation") and isinstance(value, str) and value.startswith("<"):
+            if not value.startswith("<torch.nn.modules.activation."):
+                raise UnsupportedError(f"{key}={value} is not supported; torch.nn's own activations are.")
+            settings[key] = value[1:-1].rpartition(".")[2]
+    return settings
+
+
+def read_filter(state: dict[str, Any], demean: bool, destd: bool, clip: float | None) -> Part:
+    """A MeanStdFilter from its running statistics, one entry for each leaf of the observation."""
+    saved = state["running_stats"]
+    stats = [decoding.fields(entry) for entry in (saved if isinstance(saved, list) else [saved])]
+    means, variances = [], []
+    for entry in stats:
+        count, mean = int(entry["num_pushes"]), decoding.array(entry["mean_array"])
+        older = "std_array" in entry  # Despite its name, the same sum of squared differences.
+        squares = decoding.array(entry["std_array" if older else "sum_sq_diff_array"])
+        means.append(mean)
+        variances.append(np.asarray(squares / (count - 1) if count > 1 else mean**2 * older))
+    settings = {"samples": max(int(entry["num_pushes"]) for entry in stats), "mean": means, "var": variances}
+    options = {"demean": bool(demean), "destd": bool(destd), "clip": float(clip) if clip else None}
+    return Part("MeanStdFilter", settings | options)
+
+
+def origin(config: dict[str, Any]) -> dict[str, Any]:
+    """The env that an algorithm's config names, as `Description` holds it."""
+    env, options = config.get("env"), config.get("env_config") or {}
+    simple = isinstance(options, dict) and all(map(_is_simple, options.values()))
+    return {
+        "env_id": env if isinstance(env, str) else None,
+        "env_config": decoding.plain(options) if simple else None,
+    }
+
+
+def _is_simple(value: Any) -> bool:
+    parts = value if isinstance(value, list | tuple) and len(value) < 100 else [value]
+    return all(part is None or isinstance(part, bool | int | float | str) for part in parts)

@@ -1,0 +1,42 @@
+"""Tell what a source holds, and open it with the right reader."""
+
+from __future__ import annotations
+
+import logging
+
+from rl_preproc.checkpoints import decoding, ranking, saved
+from rl_preproc.checkpoints.description import Reader
+from rl_preproc.checkpoints.new_stack import CTOR, NewStackReader
+from rl_preproc.checkpoints.old_stack import OldStackReader
+from rl_preproc.checkpoints.trusted import Trust
+from rl_preproc.errors import CheckpointError
+from rl_preproc.storage import Location
+
+logger = logging.getLogger("rl_preproc")
+
+
+def open_source(source: object, trust: Trust | None) -> Reader:
+    folder = Location.of(source)
+    with decoding.reading(folder):
+        if folder.is_file():
+            raise CheckpointError(f"{folder} is a file; pass the checkpoint's folder, such as {folder.parent}.")
+        if not folder.is_dir():
+            raise CheckpointError(f"{folder} does not exist; pass the folder that `algo.save()` wrote.")
+        if (folder / saved.DESCRIPTION).is_file():
+            return saved.SavedReader(folder)
+        if decoding.find(folder, "policy_state") or (folder / "policies").is_dir():
+            return OldStackReader(folder, trust)
+        if (folder / "learner_group").is_dir() or any(
+            decoding.find(folder, stem) for stem in (CTOR, "module_state", "algorithm_state")
+        ):
+            return NewStackReader(folder, trust)
+        if ranking.trial_folders(folder):
+            best = ranking.best_checkpoint(folder)
+            # At this level it shows without any logging set-up.
+            logger.warning("Using %s, the run's best checkpoint: %s is %g.", best.path, best.metric, best.score)
+            return open_source(best, trust)
+    found = ", ".join(entry.base_name for entry in folder.entries()[:8]) or "nothing"
+    raise CheckpointError(
+        f"{folder} is not an RLlib checkpoint, a saved policy or a Tune run; it holds: {found}. "
+        "Pass the folder that `algo.save()` wrote."
+    )

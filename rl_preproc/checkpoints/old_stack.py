@@ -1,0 +1,138 @@
+"""Checkpoints of RLlib's old API stack: a `policy_state` file for each policy."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from gymnasium.spaces import Space
+
+from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.description import (
+    AgentID,
+    Description,
+    Part,
+    origin,
+    read_filter,
+    read_model_config,
+    read_weights,
+)
+from rl_preproc.checkpoints.inert import Record
+from rl_preproc.checkpoints.space_formats import read_space
+from rl_preproc.checkpoints.trusted import Trust
+from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.storage import Location
+
+_HANDLED = {
+    "ClipActionsConnector",
+    "ClipRewardAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector",
+    "ConvertToNumpyConnector",
+    "ImmutableActionsConnector",
+    "MeanStdObservationFilterAgentConnector",
+    "NormalizeActionsConnector",
+    "ObsPreprocessorConnector",
+    "StateBufferConnector",
+    "ViewRequirementAgentConnector",
+}
+# The parts of an algorithm's config that shape its network or its input.
+_SETTINGS = """
+    hiddens dueling num_atoms noisy v_min v_max categorical_distribution_temperature twin_q clip_rewards
+    normalize_actions _use_beta_distribution use_state_preprocessor actor_hiddens actor_hidden_activation
+    critic_hiddens critic_hidden_activation
+""".split()  # noqa: SIM905
+
+
+class OldStackReader:
+    def __init__(self, folder: Location, trust: Trust | None) -> None:
+        self._trust = trust
+        self._root: Location | None = folder
+        self.default_module = None
+        if decoding.find(folder, "policy_state"):
+            self.default_module = folder.name
+            self._root = folder.parent.parent if folder.parent.name == "policies" else None
+        folders = (self._root / "policies").folders() if self._root else [folder]
+        self._policies = {sub.name: sub for sub in folders if sub.name[0] != "."}
+        if not self._policies:
+            raise CheckpointError(f"{folder / 'policies'} is empty. Copy the whole checkpoint folder.")
+        self.module_ids = list(self._policies)
+        self.multi_agent = self._root is not None and self.module_ids != ["default_policy"]
+        self.agent_ids: list[AgentID] = []
+
+    def mapped_module(self, agent_id: AgentID) -> str | None:
+        trust, root = self._trust, self._root
+        if not trust or not root:
+            return None
+        return trust.mapped_module(lambda: trust.load(root, "algorithm_state")["worker"]["policy_mapping_fn"], agent_id)
+
+    def describe(self, module_id: str, agent_id: AgentID | None) -> Description:
+        folder = self._policies[module_id]
+        state = decoding.load(folder, "policy_state")
+        spec = state["policy_spec"]
+        config = decoding.fields(spec["config"])
+        name = spec["policy_class"].label if isinstance(spec["policy_class"], Record) else spec["policy_class"]
+        if config.get("framework", config.get("framework_str")) != "torch":
+            raise UnsupportedError(f"{name} is a TensorFlow policy; only torch checkpoints are supported.")
+        if any(config.get(key) is True for key in ("_enable_rl_module_api", "_enable_new_api_stack")):
+            raise UnsupportedError(
+                f"{folder} holds an RLModule inside an old-stack policy, which is not supported. Supported are "
+                "the old stack's ModelV2 policies and the new stack from Ray 2.40 on."
+            )
+        seen = spec["observation_space"]
+        network_space = read_space(seen["space"])
+        raw = read_space(seen["original_space"]["space"]) if "original_space" in seen else network_space
+        action_space = read_space(spec["action_space"]["space"])
+        metadata = folder / "rllib_checkpoint.json"
+        return Description(
+            algorithm=name.removesuffix("TorchPolicy"),
+            ray_version=json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None,
+            api_stack="old",
+            **origin(config),
+            module_id=module_id,
+            agent_id=agent_id,
+            observation_space=raw,
+            observation_steps=self._steps(module_id, state, config, raw is not network_space),
+            network_space=network_space,
+            network=Part(name, _network_settings(config, raw, action_space)),
+            weights=read_weights(state["weights"], folder / "policy_state"),
+            action_steps=[],
+            action_space=action_space,
+            unsquash=bool(config["normalize_actions"]),
+            clip=bool(config["clip_actions"]),
+        )
+
+    def _steps(self, module_id: str, state: dict[str, Any], config: dict[str, Any], flat: bool) -> list[Part]:
+        pipelines = state.get("connector_configs") or {}
+        connectors = {name: params for _, saved in pipelines.values() for name, params in saved}
+        if unknown := sorted(set(connectors) - _HANDLED):
+            raise UnsupportedError(f"the old-stack connector {unknown[0]} is not supported.")
+        steps = [Part("ObsPreprocessor")] if flat else []
+        kind = config.get("observation_filter", "NoFilter")
+        if kind == "NoFilter":
+            return steps
+        if kind not in ("MeanStdFilter", "ConcurrentMeanStdFilter"):
+            raise UnsupportedError(f"observation_filter={decoding.plain(kind)} is not supported.")
+        saved = next((params for name, params in connectors.items() if "MeanStd" in name), None)
+        if saved is None:  # With connectors off, the filter lies in the algorithm's state.
+            if self._root is None:
+                raise CheckpointError("this policy's filter lies in its algorithm's checkpoint; pass that folder.")
+            saved = decoding.fields(decoding.load(self._root, "algorithm_state")["worker"]["filters"][module_id])
+        return [*steps, read_filter(saved, saved["demean"], saved["destd"], saved["clip"])]
+
+
+def _network_settings(config: dict[str, Any], raw: Space, actions: Space) -> dict[str, Any]:
+    settings = decoding.plain({key: config[key] for key in _SETTINGS if key in config})
+    for key in ("model", "policy_model_config", "q_model_config"):
+        model = settings[key] = read_model_config(config.get(key))
+        for option in ("custom_model", "custom_action_dist", "custom_preprocessor", "use_attention"):
+            if model.get(option):
+                raise UnsupportedError(
+                    f"the old-stack option {option}={model[option]!r} is not supported; default models are."
+                )
+    noise = decoding.plain(config.get("exploration_config") or {}).get("type")
+    return {
+        **settings,
+        "layer_norm": "ParameterNoise" in str(noise),
+        "raw_space": raw,
+        "action_space": actions,
+    }

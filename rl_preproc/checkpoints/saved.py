@@ -1,0 +1,124 @@
+"""The folder that `Policy.save` writes: JSON for the description, safetensors for its arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from gymnasium.spaces import Space
+
+from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.description import AgentID, Description, Part
+from rl_preproc.checkpoints.space_formats import read_space, space_as_dict
+from rl_preproc.errors import CheckpointError, OutputError, UnsupportedError
+from rl_preproc.storage import Location
+
+FORMAT_VERSION = 1
+DESCRIPTION = "policy.json"
+
+
+def _encode(description: Description) -> tuple[dict[str, Any], bytes]:
+    arrays: dict[str, np.ndarray] = {}
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, np.ndarray):
+            arrays[name := str(len(arrays))] = np.array(value, order="C")
+            return {"$array": name}
+        if isinstance(value, Space):
+            return {"$space": encode(space_as_dict(value))}
+        if isinstance(value, Part) and value.code:
+            return {"$part": value.name, "code": value.code.digest}
+        if isinstance(value, Part):
+            return {"$part": value.name, "settings": encode(value.settings)}
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            return {"$pairs": encode(list(value.items()))}
+        if isinstance(value, dict):
+            return {key: encode(part) for key, part in value.items()}
+        return [encode(part) for part in value] if isinstance(value, list | tuple) else value
+
+    # Text in an env's config may be a key or a password, and must not travel with the policy.
+    if any(isinstance(value, str | list) for value in (description.env_config or {}).values()):
+        description = dataclasses.replace(description, env_config=None)
+    content = {field.name: encode(getattr(description, field.name)) for field in dataclasses.fields(description)}
+    return content, safetensors.numpy.save(arrays)
+
+
+def fingerprint(description: Description) -> str:
+    """A hash of all that a policy's files say: the same wherever they lie, and after `save`."""
+    content, arrays = _encode(description)
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode() + arrays).hexdigest()
+
+
+def write(description: Description, folder: Location) -> None:
+    if description.user_code:
+        raise UnsupportedError(
+            f"a saved policy holds no code, and this one needs {description.user_code[0].label}. "
+            "Keep its RLlib checkpoint instead."
+        )
+    if folder.is_file():
+        raise OutputError(f"{folder} is a file; pass a folder.")
+    content, arrays = _encode(description)
+    digest = hashlib.sha256(arrays).hexdigest()
+    header = {
+        "format_version": FORMAT_VERSION,
+        "arrays": f"arrays-{digest[:16]}.safetensors",
+        "sha256": digest,
+    }
+    earlier = _header(folder)["arrays"] if (folder / DESCRIPTION).is_file() else None
+    # The description switches over in one move, so an earlier policy stays whole until the new one is.
+    (folder / str(header["arrays"])).replace(arrays)
+    (folder / DESCRIPTION).replace(json.dumps({**header, "policy": content}, indent=1).encode())
+    if earlier not in (None, header["arrays"]):
+        (folder / earlier).delete()
+
+
+def _header(folder: Location) -> dict[str, Any]:
+    with decoding.reading(folder / DESCRIPTION):
+        header = json.loads(decoding.read_bytes(folder / DESCRIPTION))
+        if header["format_version"] > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{folder} has format version {header['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade rl-preproc."
+            )
+        return {**header, "arrays": f"arrays-{bytes.fromhex(header['sha256']).hex()[:16]}.safetensors"}
+
+
+class SavedReader:
+    multi_agent = False
+
+    def __init__(self, folder: Location) -> None:
+        header = _header(folder)
+        content = decoding.read_bytes(folder / header["arrays"])
+        if hashlib.sha256(content).hexdigest() != header["sha256"]:
+            raise CheckpointError(f"{folder / header['arrays']} is damaged. Copy or save the policy again.")
+        self._arrays = safetensors.numpy.load(content)
+        self._description = Description(**self._decode(header["policy"]))
+        self.default_module: str | None = self._description.module_id
+        self.module_ids = [self._description.module_id]
+        self.agent_ids = [] if self._description.agent_id is None else [self._description.agent_id]
+
+    def _decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._decode(part) for part in value]
+        if not isinstance(value, dict):
+            return value
+        value = {key: self._decode(part) for key, part in value.items()}
+        if "$array" in value:
+            return self._arrays[value["$array"]]
+        if "$space" in value:
+            return read_space(value["$space"])
+        if "$pairs" in value:
+            return dict(value["$pairs"])
+        return Part(value["$part"], value["settings"]) if "$part" in value else value
+
+    def describe(self, module_id: str, agent_id: AgentID | None) -> Description:
+        return self._description
+
+    def mapped_module(self, agent_id: AgentID) -> str | None:
+        return self.default_module

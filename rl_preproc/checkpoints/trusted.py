@@ -1,0 +1,140 @@
+"""Unpickle for real. Only `trust_code=True` leads here."""
+
+from __future__ import annotations
+
+import dis
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rl_preproc.checkpoints import decoding
+from rl_preproc.errors import CheckpointError
+from rl_preproc.storage import Location
+
+
+class _Missing:
+    """Stands in for what cannot be imported, so that it matters only if the policy needs it."""
+
+    label = reason = ""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def __setstate__(self, state: Any) -> None: ...
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+
+class Trust:
+    """Permission to run a checkpoint's code, with replacements for classes that have moved."""
+
+    def __init__(self, classes: Mapping[str, type] | None = None) -> None:
+        self.classes = dict(classes or {})
+
+    def load(self, folder: Location, stem: str) -> Any:
+        file = decoding.find(folder, stem)
+        if file is None or ".msgp" in file.name:
+            return decoding.load(folder, stem)
+        with decoding.reading(file):
+            return _Unpickler(decoding.read_bytes(file), self.classes).load()
+
+    def mapped_module(self, mapping: Callable[[], Any], agent_id: object) -> str | None:
+        """Ask the `policy_mapping_fn` that `mapping` loads. One that needs a live episode cannot answer."""
+        try:
+            function = mapping()
+            # A mapping that draws at random, as in league play, has no answer either.
+            (answer,) = {function(agent_id, None) for _ in range(32)}
+        except Exception:
+            return None
+        return str(answer)
+
+
+def require_class(cls: Any, label: str) -> Any:
+    missing = next((base for base in getattr(cls, "__mro__", ()) if issubclass(base, _Missing)), None)
+    if missing:
+        raise CheckpointError(
+            f"the checkpoint's class {label} cannot be loaded: {missing.reason}. Make it importable or, if it "
+            f"has moved, pass its replacement: classes={{{missing.label!r}: YourClass}}."
+        )
+    return cls
+
+
+def ship(cls: type, fields: dict[str, Any]) -> bytes:
+    """Pickle a user's class for other machines, with the code of its file unless that is installed."""
+    from ray import cloudpickle
+
+    module = sys.modules.get(cls.__module__)
+    local = "-packages" not in (getattr(module, "__file__", None) or "-packages")
+    if not local or cls.__module__ in cloudpickle.cloudpickle.list_registry_pickle_by_value():
+        return cloudpickle.dumps(fields)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(fields)
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def unship(label: str, content: bytes, build: Callable[..., Any]) -> Any:
+    try:
+        return build(**pickle.loads(content))
+    except ImportError as error:
+        raise CheckpointError(
+            f"{label} needs the module {error.name!r}, which this worker cannot import. Install it on every "
+            "node, or ship it: ray.init(runtime_env={'py_modules': [the_module]})."
+        ) from error
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, classes: dict[str, type]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._classes = classes
+
+    def _replacement(self, module: str, name: str) -> type | None:
+        return self._classes.get(f"{module}.{name}") or self._classes.get(name)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if replacement := self._replacement(module, name):
+            return replacement
+        try:
+            found = super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            return type(name, (_Missing,), {"label": f"{module}.{name}", "reason": str(error)})
+        hook = getattr(self, f"_on{name}", None) if "cloudpickle" in module else None
+        return (lambda *args: hook(found, *args)) if hook else found
+
+    # cloudpickle rebuilds what `__main__` defined through the functions below.
+
+    def _on_make_skeleton_class(self, make: Any, meta: Any, name: str, *args: Any) -> Any:
+        return self._replacement("__main__", name) or make(meta, name, *args)
+
+    def _on_class_setstate(self, fill: Any, cls: type, state: Any) -> Any:
+        return cls if cls in self._classes.values() else fill(cls, state)
+
+    def _on_builtin_type(self, lookup: Any, name: str) -> Any:
+        return _native_code if name == "CodeType" else lookup(name)
+
+    def _on_make_function(self, make: Any, code: Any, *args: Any) -> Any:
+        return make(code, *args) if code else _foreign_function
+
+    def _on_function_setstate(self, fill: Any, function: Any, state: Any) -> Any:
+        return None if function is _foreign_function else fill(function, state)
+
+
+def _native_code(*args: Any) -> types.CodeType | None:
+    """The code object, unless another Python compiled it: running that would crash the process."""
+    try:
+        code = types.CodeType(*args)
+        names = [instruction.opname for instruction in dis.get_instructions(code)]
+    except Exception:
+        return None
+    # The interpreter blanks the cache slots that it expects, so other layouts come back changed.
+    intact = code.co_code == next(arg for arg in args if isinstance(arg, bytes))
+    resumes = "RESUME" in names or "RESUME" not in dis.opmap
+    return code if intact and resumes and not any(n == "CACHE" or n[0] == "<" for n in names) else None
+
+
+def _foreign_function(*args: Any, **kwargs: Any) -> Any:
+    raise CheckpointError(
+        "the checkpoint holds code from `__main__` that another Python version compiled. Use that version, "
+        "or pass the class itself: classes={'ClassName': YourClass}."
+    )

@@ -1,0 +1,155 @@
+"""Refuse a plan that can never be scheduled, since Ray would wait for ever."""
+
+from __future__ import annotations
+
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+import ray
+from ray.util import (
+    get_current_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+from rl_preproc.errors import SchedulingError
+
+logger = logging.getLogger("rl_preproc")
+
+GPU_SHARE = 0.25  # What a worker takes by default, so that Train workers fit beside it.
+_PATIENCE_S = 15
+_SIGN = "rl_preproc-asking:"
+
+
+@dataclass(frozen=True)
+class Need:
+    """`count` holders of `each`, all at the same time."""
+
+    what: str
+    each: Mapping[str, float]
+    count: int = 1
+
+
+def require(needs: Sequence[Need], fix: str, wait: bool = True) -> None:
+    """Raise `SchedulingError`, with the arithmetic, unless the cluster has room or may grow.
+
+    With `wait` the plan is about to run, so what others hold at present counts too.
+    """
+    if not ray.is_initialized():
+        ray.init()
+    held = _held_by_caller()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if shortfall := _shortfall([*held, *needs], ray.cluster_resources(), "has") or _misfit(needs, nodes):
+        if not may_grow():
+            raise SchedulingError(f"{shortfall} {fix}")
+        logger.warning("%s Waiting for the autoscaler.", shortfall)
+        return
+    if wait:
+        _wait_until_free(needs, fix)
+
+
+def _wait_until_free(needs: Sequence[Need], fix: str) -> None:
+    deadline, warned = time.monotonic() + _PATIENCE_S, False
+    while shortfall := _shortfall(needs, ray.available_resources(), "has free"):
+        if not _nobody_will_finish():
+            if not warned:
+                logger.warning("%s Waiting for other work to finish.", shortfall)
+            if not get_current_placement_group():
+                return  # Ray queues the plan behind other programs' work.
+            deadline, warned = time.monotonic() + _PATIENCE_S, True
+        if time.monotonic() > deadline:
+            if may_grow():
+                return
+            raise SchedulingError(
+                f"{shortfall} The rest is held by this program's own actors or Tune trials. Stop those that are "
+                f"done, as with algo.stop(), or lower max_concurrent_trials. {fix}"
+            )
+        time.sleep(0.25)
+
+
+@contextmanager
+def asking() -> Iterator[None]:
+    """Show other Tune trials that this one's resources are freed only after it has been given more."""
+    own = get_current_placement_group() if ray.is_initialized() else None
+    sign = own and placement_group([{"memory": 1}], name=f"{_SIGN}{own.id.hex()}:{uuid.uuid4().hex}")
+    try:
+        yield
+    finally:
+        if sign:
+            remove_placement_group(sign)
+
+
+def _shortfall(needs: Sequence[Need], supply: Mapping[str, float], verb: str) -> str | None:
+    for resource in sorted({name for need in needs for name in need.each}):
+        users = [(need, need.each[resource]) for need in needs if need.each.get(resource)]
+        total = sum(need.count * amount for need, amount in users)
+        if total > supply.get(resource, 0) + 1e-6:
+            terms = " + ".join(f"{need.count} x {amount:g} for {need.what}" for need, amount in users)
+            return (
+                f"This plan needs {total:g} {resource} ({terms}), but the cluster {verb} {supply.get(resource, 0):g}."
+            )
+    return None
+
+
+def _misfit(needs: Sequence[Need], nodes: Sequence[Mapping[str, float]]) -> str | None:
+    """Totals can suffice while no node has room for one holder."""
+    for need in needs:
+        each = {name: amount for name, amount in need.each.items() if amount}
+        room = sum(min(int(node.get(name, 0) / each[name] + 1e-6) for name in each) for node in nodes if each)
+        if each and room < need.count:
+            return f"This plan needs {need.count} x {each} for {need.what}, but the cluster's nodes fit {room}."
+    return None
+
+
+def _held_by_caller() -> list[Need]:
+    if group := get_current_placement_group():
+        held: Counter[str] = Counter()
+        for bundle in group.bundle_specs:
+            held.update(bundle)
+        return [Need("the Tune trial or worker group that runs this code", held)]
+    if in_worker():
+        return [Need("the task or actor that runs this code", ray.get_runtime_context().get_assigned_resources())]
+    return []
+
+
+def in_worker() -> bool:
+    # A driver's worker id is its job id padded with f.
+    return not ray.get_runtime_context().get_worker_id().endswith("f" * 32)
+
+
+def _nobody_will_finish() -> bool:
+    """Whether all that holds resources may be waiting for this very call."""
+    if get_current_placement_group():
+        groups = {key: group["name"] for key, group in placement_group_table().items() if group["state"] == "CREATED"}
+        askers = {name.split(":")[1] for name in groups.values() if name.startswith(_SIGN)}
+        return all(key in askers or name.startswith(_SIGN) for key, name in groups.items())
+    # A cluster that this process started serves nobody else.
+    return any(child.name().startswith("gcs_server") for child in psutil.Process().children())
+
+
+def may_grow() -> bool:
+    """Ray has no call for this. A fixed cluster runs the autoscaler's monitor without a config."""
+    on_head = ray.remote(_monitor_is_idle).options(
+        num_cpus=0, resources={"node:__internal_head__": 0.001}, scheduling_strategy="DEFAULT"
+    )
+    try:
+        return not ray.get(on_head.remote(), timeout=20)
+    except ray.exceptions.RayError:
+        return True
+
+
+def _monitor_is_idle() -> bool:
+    session = ray.get_runtime_context().get_session_name()
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        is_monitor = any("autoscaler" in word and word.endswith("monitor.py") for word in arguments)
+        if is_monitor and any(session in word for word in arguments):
+            return not any(word.startswith("--autoscaling-config") for word in arguments)
+    return False  # KubeRay, for one, keeps its autoscaler in another container.

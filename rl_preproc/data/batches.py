@@ -1,0 +1,84 @@
+"""DataFrames and dicts of arrays, to Arrow and back. Columns that the policy does not read are not touched."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from rl_preproc.data import arrays
+from rl_preproc.data.stage import Stage
+from rl_preproc.errors import InputError
+
+
+def apply(stage: Stage, batch: Any) -> Any:
+    if isinstance(batch, pa.Table):
+        return stage(batch)
+    if isinstance(batch, pa.RecordBatch):
+        return pa.RecordBatch.from_struct_array(arrays.plain(stage(pa.table(batch)).to_struct_array()))
+    if not isinstance(batch, pd.DataFrame | Mapping):
+        raise InputError(f"expected an Arrow table, a DataFrame or a dict of arrays, but got {type(batch).__name__}.")
+    stage.settings.check_names(list(batch))
+    columns, needed = {}, stage.settings.inputs
+    for name in batch if "sampled_action" in stage.settings.outputs else needed:
+        try:
+            columns[str(name)] = to_arrow(batch[name])
+        except (ValueError, TypeError, LookupError, NotImplementedError) as error:
+            if name in needed:
+                raise InputError(f"cannot read column {name!r} as numbers of one form: {error}") from error
+    if len({len(column) for column in columns.values()}) > 1:
+        raise InputError(f"the columns differ in length: { ({name: len(x) for name, x in columns.items()}) }.")
+    added = dict(zip(stage.settings.added, stage.compute(pa.table(columns))))
+    if isinstance(batch, Mapping):
+        return {**batch, **{name: to_numpy(column) for name, column in added.items()}}
+    return batch.assign(**{name: _to_series(column, batch.index) for name, column in added.items()})
+
+
+def to_arrow(values: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, Mapping | tuple):
+        parts = values.items() if isinstance(values, Mapping) else enumerate(values)
+        fields = {str(key): arrays.plain(to_arrow(part)) for key, part in parts}
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if isinstance(values, pd.Series) and values.dtype != object:
+        return pa.array(values)
+    if not isinstance(values, list):
+        values = np.asarray(values)
+        if values.dtype != object:
+            return arrays.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
+    first = next((row for row in values if row is not None), None)
+    if isinstance(first, Mapping):
+        keys = dict.fromkeys(key for row in values for key in row or ())
+        return to_arrow({key: [row and row.get(key) for row in values] for key in keys})
+    if isinstance(first, tuple) and not all(map(np.isscalar, first)):
+        return to_arrow(tuple([row and row[i] for row in values] for i in range(len(first))))
+    if getattr(first, "ndim", 1) != 1 or hasattr(first, "to_numpy"):
+        if all(getattr(row, "shape", None) == np.shape(first) for row in values):
+            return arrays.from_numpy(np.stack([np.asarray(row) for row in values]))
+        values = [None if row is None else np.asarray(row).tolist() for row in values]
+    return pa.array(list(values), from_pandas=True)
+
+
+def to_numpy(column: pa.Array) -> Any:
+    """An array with a row axis, or a dict of them for a struct. Null rows are NaN."""
+    if pa.types.is_struct(column.type):
+        return {field.name: to_numpy(part) for field, part in zip(column.type, column.flatten())}
+    if not isinstance(column, pa.ExtensionArray):
+        return column.to_numpy(zero_copy_only=False, writable=True)
+    values, null = arrays.to_numpy(column, (), "an output")
+    return np.where(null.reshape(-1, *[1] * (values.ndim - 1)), np.nan, values) if null.any() else values.copy()
+
+
+def _to_series(column: pa.Array, index: pd.Index) -> pd.Series:
+    return pd.Series(_cells(to_numpy(column)), index, copy=False)
+
+
+def _cells(values: Any) -> np.ndarray:
+    if isinstance(values, dict):
+        rows = [dict(zip(values, row)) for row in zip(*map(_cells, values.values()))]
+        return np.fromiter(rows, object, len(rows))
+    return values if values.ndim == 1 else np.fromiter(values, object, len(values))

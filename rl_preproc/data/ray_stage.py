@@ -1,0 +1,87 @@
+"""The Ray Data plan for a `Stage`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from rl_preproc.cluster import capacity
+from rl_preproc.cluster.broadcast import Broadcast, Handle
+from rl_preproc.cluster.failures import MAX_RETRIES
+from rl_preproc.data.episodes import buckets
+from rl_preproc.data.stage import Stage
+
+_BUCKET = "_rl_preproc_bucket"
+
+
+def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **options: Any) -> ray.data.Dataset:
+    stage = broadcast.value
+    if schema := ds.schema(fetch_if_missing=False):
+        stage.settings.check_names(schema.names)
+        if isinstance(schema.base_schema, pa.Schema):
+            stage(schema.base_schema.empty_table())
+    handle = broadcast.handle()
+    batch_size, concurrency = options.pop("batch_size"), options.pop("concurrency")
+    size = max(concurrency) if isinstance(concurrency, tuple) else concurrency
+    # Ray often reads many files as one block, which would leave all the work to one core.
+    if stage.has_memory:
+        ds = _whole_episodes(ds, stage)
+    else:
+        ds = ds.repartition(target_num_rows_per_block=batch_size or stage.task_rows * (16 if num_gpus else 1))
+    if not num_gpus:
+        # Tasks give their CPU back after each block, whereas a pool of actors can starve its own read.
+        return map_tables(ds, apply_policy, fn_args=(handle,), compute=ray.data.TaskPoolStrategy(size=size), **options)
+    need = capacity.Need("the policy", {"GPU": num_gpus})
+    capacity.require([need], "Add a GPU, or use device='cpu'.", wait=False)
+    size = size or max(1, int(ray.cluster_resources().get("GPU", 1)))
+    return map_tables(
+        ds,
+        ApplyPolicy,
+        fn_constructor_args=(handle,),
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=size),
+        num_gpus=num_gpus,
+        **{**options, "num_cpus": options["num_cpus"] or 0},
+    )
+
+
+def map_tables(ds: ray.data.Dataset, function: Any, **options: Any) -> ray.data.Dataset:
+    """`map_batches` on whole Arrow blocks, with bounded retries."""
+    retries = "max_task_retries" if isinstance(function, type) else "max_retries"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # Retries have no named argument.
+        return ds.map_batches(
+            function,
+            batch_size=None,
+            batch_format="pyarrow",
+            zero_copy_batch=True,
+            **{retries: MAX_RETRIES},
+            **options,
+        )
+
+
+def apply_policy(table: pa.Table, handle: Handle[Stage]) -> pa.Table:
+    return handle.get()(table.drop_columns([_BUCKET] if _BUCKET in table.column_names else []))
+
+
+class ApplyPolicy:
+    def __init__(self, handle: Handle[Stage]) -> None:
+        self.handle = handle
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        return apply_policy(table, self.handle)
+
+
+def _whole_episodes(ds: ray.data.Dataset, stage: Stage) -> ray.data.Dataset:
+    """Blocks that each hold whole episodes. Sorting on a hash needs no sampling pass, and no actors."""
+    count = int(np.clip(8 * ray.cluster_resources().get("CPU", 1), 16, 512))
+    marked = map_tables(ds, _mark, fn_args=(stage.settings, count))
+    return marked.sort(_BUCKET, boundaries=list(range(1, count)))
+
+
+def _mark(table: pa.Table, settings: Any, count: int) -> pa.Table:
+    settings.check_names(table.column_names)
+    return table.append_column(_BUCKET, pa.array(buckets(table[settings.episode_column], count)))

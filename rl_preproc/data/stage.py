@@ -1,0 +1,144 @@
+"""One Arrow table in, the same table with the policy's columns out. Every table interface ends here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rl_preproc.data import arrays, columns
+from rl_preproc.data.columns import Settings
+from rl_preproc.data.episodes import Episodes
+from rl_preproc.errors import InputError
+from rl_preproc.policy import names
+from rl_preproc.policy.noise import row_noise
+from rl_preproc.policy.policy import Policy
+from rl_preproc.policy.program import Program
+from rl_preproc.spaces import Arrays, unbounded
+
+# Multiplications in a task of about half a second: long beside Ray's overhead, short enough to share out.
+_TASK_COST = 2**34
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Stage:
+    programs: dict[str | None, Program]  # By agent id as text; None serves every row.
+    settings: Settings
+
+    @classmethod
+    def of(cls, policies: dict[str | None, Policy], settings: Settings) -> Stage:
+        programs = {agent: policy.program(settings.outputs) for agent, policy in policies.items()}
+        for program in programs.values():
+            for option, reason in program.required_columns.items():
+                if getattr(settings, option) is None:
+                    raise InputError(f"{reason}; pass {option} (--{option.replace('_', '-')}).")
+        return cls(programs, settings)
+
+    @property
+    def has_memory(self) -> bool:
+        return any(program.initial_state for program in self.programs.values())
+
+    @property
+    def task_rows(self) -> int:
+        return max(64, min(_TASK_COST // max(program.cost for program in self.programs.values()), 2**18))
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        self.settings.check_names(table.column_names)
+        for name, column in zip(self.settings.added, self.compute(table)):
+            table = table.append_column(name, column)
+        return table
+
+    def compute(self, table: pa.Table) -> list[pa.Array]:
+        """The new columns, with rows in the table's order."""
+        if self.settings.agent_column is None:
+            return self._columns(table, self.programs[None])
+        agents = arrays.plain(table[self.settings.agent_column])
+        if agents.null_count:
+            raise InputError(f"column {self.settings.agent_column!r} has nulls; every row needs an agent id.")
+        encoded = agents.cast(pa.string()).dictionary_encode()
+        codes, parts, rows = encoded.indices.to_numpy(), [self._nothing], [np.empty(0, int)]
+        for code, agent in enumerate(encoded.dictionary.to_pylist()):
+            program = self.programs.get(agent) or self.programs.get(None)
+            if program is None:
+                raise InputError(
+                    f"column {self.settings.agent_column!r} has the agent {agent!r}, but there are policies only "
+                    f"for {list(self.programs)}. Add one for it, or drop its rows."
+                )
+            rows.append(np.flatnonzero(codes == code))
+            parts.append(self._columns(table.take(rows[-1]), program))
+        back = np.empty(len(table), int)
+        back[np.concatenate(rows)] = np.arange(len(table))
+        return [pa.concat_arrays(column).take(back) for column in zip(*parts)]
+
+    @cached_property
+    def _nothing(self) -> list[pa.Array]:
+        program = next(iter(self.programs.values()))
+        return self._encode(program, program.empty(0), None)
+
+    @cached_property
+    def _formats(self) -> dict[str, arrays.ColumnFormat]:
+        programs = self.programs.values()
+        return {name: arrays.ColumnFormat([p.outputs[name] for p in programs]) for name in self.settings.outputs}
+
+    def _encode(self, program: Program, result: Arrays, null: np.ndarray | None) -> list[pa.Array]:
+        return [self._formats[name].encode(space, name, result, null) for name, space in program.outputs.items()]
+
+    def _columns(self, table: pa.Table, program: Program) -> list[pa.Array]:
+        settings, rows = self.settings, len(table)
+        obs = columns.read(table, settings.obs_column, program.observation_space, "obs", program)
+        now, before = [obs], []
+        if "logp" in program.outputs:
+            now.append(self._actions(table, program, names.LOGGED_ACTION))
+        if program.needs_prev_action:
+            before.append(self._actions(table, program, names.PREV_ACTION))
+        if program.needs_prev_reward:
+            before.append(columns.read(table, str(settings.reward_column), unbounded(()), names.PREV_REWARD, program))
+        feed, bad = _merged(now, rows)
+        if names.NOISE in program.inputs:
+            width = program.inputs[names.NOISE].shape[0]
+            feed[names.NOISE] = row_noise(obs.values | self._identity(table), rows, width, settings.seed)
+        strict = settings.on_bad_rows == "error"
+        for reading in now if strict else ():
+            reading.refuse()
+        if not program.initial_state or not rows:
+            return self._encode(program, program.run(feed, rows), bad if bad.any() else None)
+
+        episodes = Episodes(table, str(settings.episode_column), str(settings.step_column))
+        for reading in before if strict else ():
+            reading.refuse(among=~episodes.is_last())  # Nothing reads a last step's action or reward.
+        logged, bad_later = _merged(before, rows)
+        bad = episodes.spoiled(bad, bad_later) if bad.any() or bad_later.any() else bad
+        return self._encode(program, episodes.run(program, feed, logged), bad if bad.any() else None)
+
+    def _actions(self, table: pa.Table, program: Program, name: str) -> columns.Reading:
+        reading = columns.read(table, str(self.settings.action_column), program.action_space, name, program)
+        for leaf, (low, high) in program.unsquashed.items() if self.settings.raw_actions else ():
+            key = name + leaf.removeprefix("action")
+            reading.values[key] = low + (reading.values[key] + 1) * (high - low) / 2
+        return reading
+
+    def _identity(self, table: pa.Table) -> Arrays:
+        """The scalar columns, which let rows with equal observations draw different actions."""
+        import pandas as pd
+
+        settings, identity = self.settings, {}
+        keyed = settings.episode_column and settings.step_column
+        chosen: Any = (settings.episode_column, settings.step_column, settings.agent_column)
+        for name, column in zip(table.column_names, map(arrays.plain, table.columns)):
+            if name in settings.obs_columns or (keyed and name not in chosen):
+                continue
+            if arrays.is_text(column.type):
+                identity[name] = pd.util.hash_array(column.fill_null("").to_numpy(zero_copy_only=False))
+            elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+                wide = pc.fill_null(column.cast(pa.float64(), safe=False), np.nan).to_numpy()
+                identity[name] = np.nan_to_num(wide + 0.0, nan=np.pi).view(np.uint64)
+        return identity
+
+
+def _merged(readings: list[columns.Reading], rows: int) -> tuple[Arrays, np.ndarray]:
+    values = {name: x for reading in readings for name, x in reading.values.items()}
+    return values, np.logical_or.reduce([np.zeros(rows, bool), *(reading.bad for reading in readings)])

@@ -1,0 +1,1 @@
+"""Playing a policy in its env: scores, rollouts and pictures."""

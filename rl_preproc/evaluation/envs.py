@@ -1,0 +1,78 @@
+"""Make the user's env, and match its spaces with the policies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_preproc.errors import InputError
+from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.policy import Policy
+from rl_preproc.spaces import describe, leaves
+
+
+def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
+    if env is None:
+        env, config = _trained_on(agents)
+        options = config | options
+    if callable(env):
+        return env
+    if not isinstance(env, str):
+        raise InputError(f"env is a {type(env).__name__}; expected a gymnasium id, or a function that makes an env.")
+    try:
+        with closing(gym.make(env, disable_env_checker=True, **options)) as first:
+            # The spec also works on workers, where the id may not be registered.
+            return functools.partial(gym.make, first.spec, disable_env_checker=True)
+    except (gym.error.Error, ImportError, TypeError) as error:
+        raise InputError(f"cannot make the env {env!r}: {error} Pass a gymnasium id or a factory.") from error
+
+
+def _trained_on(agents: Agents) -> tuple[str, dict[str, Any]]:
+    trained = next(iter(agents.by_agent().values())).description
+    # gymnasium imports what stands before a colon, which a checkpoint must not be able to ask for.
+    if trained.env_id is None or ":" in trained.env_id or trained.env_config is None:
+        raise InputError("the checkpoint does not say in full how to make its env; pass env (--env).")
+    return trained.env_id, trained.env_config
+
+
+def match(make_env: Callable[[], Any], agents: Agents) -> dict[Any, Policy]:
+    """The policy of each of the env's agents, or of None in a single-agent env."""
+    with closing(make_env()) as env:
+        inner = getattr(env, "unwrapped", env)
+        if not hasattr(inner, "possible_agents"):
+            _require_fit(agents.only(), env.observation_space, env.action_space, "the env")
+            return {None: agents.only()}
+        ids = list(inner.possible_agents or inner.agents or inner.observation_space.keys())
+        known, policies = agents.by_agent(ids), {}
+        for agent in ids:
+            if (policy := known.get(str(agent)) or known.get(None)) is None:
+                raise InputError(f"the env has the agent {agent!r}, but there are policies only for {list(known)}.")
+            _require_fit(policy, inner.get_observation_space(agent), inner.get_action_space(agent), f"agent {agent!r}")
+            policies[agent] = policy
+        return policies
+
+
+def _require_fit(policy: Policy, observations: gym.Space, actions: gym.Space, owner: str) -> None:
+    for kind, found, expected, same in (
+        ("observation", observations, policy.observation_space, _same_kind),
+        ("action", actions, policy.action_space, _same_bounds),
+    ):
+        pairs = zip(leaves(found, ""), leaves(expected, ""))
+        if describe(found) != describe(expected) or not all(same(a.space, b.space) for a, b in pairs):
+            raise InputError(
+                f"{owner} has the {kind} space {found}, but the policy was trained on {expected}. "
+                "Use the env, with the wrappers, that it was trained on."
+            )
+
+
+def _same_kind(a: Any, b: Any) -> bool:
+    return (a.dtype.kind == "f") == (b.dtype.kind == "f")
+
+
+def _same_bounds(a: Any, b: Any) -> bool:
+    return not isinstance(a, gym.spaces.Box) or (np.allclose(a.low, b.low) and np.allclose(a.high, b.high))

@@ -1,0 +1,119 @@
+"""Plots and animations. They need the `plot` extra."""
+
+from __future__ import annotations
+
+import importlib
+import io
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_preproc.checkpoints import ranking
+from rl_preproc.errors import InputError, RLPreprocError
+from rl_preproc.evaluation import envs
+from rl_preproc.evaluation.play import Player
+from rl_preproc.evaluation.report import Report
+from rl_preproc.policy.agents import Agents
+from rl_preproc.storage import Location
+
+_LEGEND_TRIALS = 8
+
+
+def plot_returns(report: Report, file: Any = None) -> Any:
+    """A histogram of the returns with their mean and interquartile mean, as a matplotlib Figure."""
+    figure, axes = _axes(f"Returns of {len(report.returns)} episodes", "return", "episodes")
+    axes.hist(report.returns[np.isfinite(report.returns)], bins=20, color="#9db7d5", edgecolor="white")
+    summary = report.summary["return"]
+    for key, label, colour in (("mean", "mean", "#c0392b"), ("iqm", "interquartile mean", "#1e6b3a")):
+        axes.axvline(summary[key], color=colour, label=f"{label} {summary[key]:.4g}, with its 95% interval")
+        axes.axvspan(*summary[f"{key}_interval"], color=colour, alpha=0.12, linewidth=0)
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    return _finish(figure, file)
+
+
+def plot_learning_curves(run: Any, file: Any = None, metric: str = ranking.DEFAULT_METRIC, mode: str = "max") -> Any:
+    """Each trial's metric by iteration, with dots on checkpoints and a star on the best, as a Figure."""
+    ranked, trials = ranking.rank_checkpoints(run, metric, mode), ranking.read_trials(run)
+    figure, axes = _axes("Learning curves; dots are checkpoints", "training iteration", _text(metric))
+    for trial in trials:
+        scores = dict(sorted(trial.scores(metric).items()))
+        saved = {one.iteration for one in ranked if one.trial == trial.name}
+        label = " " + _text(trial.name) if len(trials) <= _LEGEND_TRIALS else None  # A leading _ would hide it.
+        axes.plot(list(scores), list(scores.values()), "o-", markevery=[i in saved for i in scores], label=label)
+    best = ranked[0]
+    axes.plot(
+        best.iteration,
+        best.score,
+        "*",
+        markersize=18,
+        color="gold",
+        mec="black",
+        label=f"best: {best.score:.4g}",
+    )
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return _finish(figure, file)
+
+
+def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int = 1000, **loading: Any) -> None:
+    """Write one episode as a GIF. A factory must make its env with render_mode="rgb_array"."""
+    image, frames, rates = _optional("PIL.Image"), [], []
+    make_env = envs.factory(env, Agents(policy, **loading), render_mode="rgb_array")
+
+    def filmed(call: Callable[..., Any], made: Any) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            try:
+                frame = made.render()
+            except gym.error.DependencyNotInstalled as error:
+                raise RLPreprocError(f"the env cannot draw itself: {error}") from error
+            if not isinstance(frame, np.ndarray):
+                raise InputError("the env's render() gave no image; make it with render_mode='rgb_array'.")
+            frames.append(image.fromarray(frame).quantize(method=image.Quantize.FASTOCTREE))
+            return result
+
+        return run
+
+    def make_filmed() -> Any:
+        made = make_env()
+        made.reset, made.step = filmed(made.reset, made), filmed(made.step, made)
+        rates.append(made.metadata.get("render_fps", 30))
+        return made
+
+    list(Player.of(policy, make_filmed, seed, max_steps, record=False, **loading).play(range(1)))
+    content = io.BytesIO()
+    frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rates[0]), loop=0)
+    Location.of(file).replace(content.getvalue())
+
+
+def _optional(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RLPreprocError(
+            f'pictures need {error.name}; install the extra, as with pip install ".[plot]".'
+        ) from error
+
+
+def _text(text: str) -> str:
+    return text.replace("$", r"\$")  # matplotlib would read it as mathematics.
+
+
+def _axes(title: str, x: str, y: str) -> tuple[Any, Any]:
+    figure = _optional("matplotlib.figure").Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _finish(figure: Any, file: Any) -> Any:
+    figure.legend(loc="outside lower center", frameon=False, fontsize="small")
+    if file is not None:
+        target, content = Location.of(file), io.BytesIO()
+        if (kind := target.name.rpartition(".")[2].lower()) not in ("png", "svg", "pdf", "jpg", "jpeg"):
+            raise InputError(f"cannot tell a picture format from {target.name!r}; end it in .png, .svg or .pdf.")
+        figure.savefig(content, format=kind, dpi=120)
+        target.replace(content.getvalue())
+    return figure

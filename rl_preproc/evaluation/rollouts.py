@@ -1,0 +1,65 @@
+"""A policy's own episodes as a Ray Dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+
+from rl_preproc.cluster.broadcast import Broadcast, Handle
+from rl_preproc.cluster.capacity import GPU_SHARE
+from rl_preproc.data.arrays import ColumnFormat
+from rl_preproc.data.ray_stage import map_tables
+from rl_preproc.errors import InputError
+from rl_preproc.evaluation.play import MAX_STEPS, Player, shares
+from rl_preproc.spaces import children, leaves, pick
+
+
+def rollouts(
+    policy: Any,
+    env: Any = None,
+    episodes: int = 100,
+    seed: int = 0,
+    *,
+    max_steps: int = MAX_STEPS,
+    **loading: Any,
+) -> ray.data.Dataset:
+    """The episodes that `evaluate` plays with the same arguments, lazily, with a row for each step.
+
+    The columns are `episode_id`, `t`, `obs`, `action` and `reward`, and `agent_id` in a multi-agent env.
+    """
+    parts = shares(episodes)
+    player = Player.of(policy, env, seed, max_steps, record=True, **loading)
+    spaces = [program.observation_space for program in player.programs.values()]
+    if ColumnFormat(spaces).flat_type is not None and any(map(children, spaces)):
+        raise InputError("rollouts cannot put agents with different Dict or Tuple observations in one column.")
+    options = {"num_gpus": GPU_SHARE} if player.on_gpu else {}
+    ds = ray.data.range(len(parts), override_num_blocks=len(parts))
+    return map_tables(ds, play_episodes, fn_args=(Broadcast(player).handle(), parts), **options)
+
+
+def play_episodes(numbers: pa.Table, handle: Handle[Player], parts: list[range]) -> pa.Table:
+    player, tables = handle.get(), []
+    programs = player.programs.values()
+    formats = {
+        "obs": ColumnFormat([program.observation_space for program in programs]),
+        "action": ColumnFormat([program.action_space for program in programs]),
+    }
+    for episode in (one for number in numbers["id"].to_pylist() for one in player.play(parts[number])):
+        for agent, steps in (episode.agents or {None: episode}).items():
+            program, count = player.programs[agent], len(steps.actions)
+            columns: dict[str, Any] = {"episode_id": np.full(count, episode.index), "t": np.arange(count)}
+            if agent is not None:
+                columns["agent_id"] = [str(agent)] * count
+            for name, space, rows in (
+                ("obs", program.observation_space, steps.observations[:count]),
+                ("action", program.action_space, steps.actions),
+            ):
+                values = {
+                    x.name: np.array([pick(row, x.path) for row in rows], x.space.dtype) for x in leaves(space, name)
+                }
+                columns[name] = formats[name].encode(space, name, values)
+            tables.append(pa.table({**columns, "reward": steps.rewards}))
+    return pa.concat_tables(tables).combine_chunks()

@@ -1,0 +1,1 @@
+"""The batch job from files of observations to a folder of features."""

@@ -1,0 +1,113 @@
+"""Find the input files, and cut their rows into units of work."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from rl_preproc.data.columns import Settings
+from rl_preproc.errors import InputError
+from rl_preproc.features.readers import COMPRESSIONS, ReadOptions, Source, blamed
+from rl_preproc.features.readers.csv_source import CsvSource
+from rl_preproc.features.readers.json_lines import JsonSource
+from rl_preproc.features.readers.parquet import ParquetSource
+from rl_preproc.storage import Location
+
+_SOURCES: dict[str, type[Source]] = {"parquet": ParquetSource, "csv": CsvSource, "jsonl": JsonSource}
+_ENDINGS = {"parquet": "parquet", "pq": "parquet", "csv": "csv", "tsv": "csv"} | dict.fromkeys(
+    ("jsonl", "ndjson", "json"), "jsonl"
+)
+UNIT_BYTES = 2**27
+# Each piece that begins inside a stretch must read through the rows before it.
+_PIECES_IN_A_STRETCH = 16
+
+
+@dataclass(frozen=True)
+class InputFile:
+    location: Location
+    format: str
+    size: int
+    modified_ns: int | None
+    partition: dict[str, str]
+
+    def scan(self, options: ReadOptions, settings: Settings) -> Source:
+        with blamed(self.location):
+            source = _SOURCES[self.format](self.location, options, settings)
+        source.partition = self.partition
+        return source
+
+
+def _format(name: str) -> str | None:
+    stem, _, ending = name.lower().rpartition(".")
+    return _ENDINGS.get(stem.rpartition(".")[2] if ending in COMPRESSIONS else ending)
+
+
+def find_files(root: Location, output: Location, wanted: str | None) -> list[InputFile]:
+    if wanted is not None and wanted not in _SOURCES:
+        raise InputError(f"format is {wanted!r}; expected one of {list(_SOURCES)}.")
+    if (root.path + "/").startswith(output.path + "/") and root.is_local == output.is_local:
+        raise InputError(f"the input {root} lies in the output folder; choose an output folder of its own.")
+    if root.is_file():
+        entries = [(root.info(), wanted or _format(root.name), list[str]())]
+    elif root.is_dir():
+        entries = [
+            (entry, _format(entry.base_name), parts[:-1])
+            for entry in root.entries(recursive=True)
+            if entry.is_file and not entry.path.startswith(output.path + "/")
+            for parts in [entry.path[len(root.path) + 1 :].split("/")]
+            if not any(part.startswith((".", "_", "~$")) and "=" not in part for part in parts)
+        ]
+    else:
+        raise InputError(f"{root} does not exist; pass a file or a folder of Parquet, CSV or JSON Lines.")
+    formats = {found for _, found, _ in entries if found}
+    if wanted is None and len(formats) > 1:
+        raise InputError(f"{root} holds {' and '.join(sorted(formats))} files; choose one kind with --format.")
+    if wanted is None and entries and not formats:
+        raise InputError(
+            f"cannot tell the format of {entries[0][0].path}. Expected .parquet, .csv, .tsv, .jsonl or .json, the "
+            f"text ones also as {', '.join('.' + x for x in COMPRESSIONS)}. Convert it, or pass --format."
+        )
+    kind = wanted or next(iter(formats), "")
+    taken = kind if kind in formats else None  # With --format, files with no known ending count too.
+    if skipped := [entry.base_name for entry, found, _ in entries if found != taken]:
+        logging.getLogger("rl_preproc").warning(
+            "Skipping %d files that are not %s: %s", len(skipped), kind, skipped[:5]
+        )
+    return [
+        InputFile(Location(root.fs, entry.path), kind, entry.size, entry.mtime_ns, _partition(folders))
+        for entry, found, folders in entries
+        if found == taken
+    ]
+
+
+def _partition(folders: list[str]) -> dict[str, Any]:
+    """Columns that are stored as folder names, as in date=2027-01-01."""
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+
+
+@dataclass(frozen=True)
+class Piece:
+    source: Source
+    start: int
+    stop: int
+
+
+def cut(sources: list[Source], rows: int) -> list[list[Piece]]:
+    """Units of about `rows` rows and bounded size. They depend on the files alone, so a rerun finds the same."""
+    units: list[list[Piece]] = []
+    load = 1.0
+    for source in (source for source in sources if source.rows):
+        capacity = max(1, min(rows, UNIT_BYTES * source.rows // max(source.size, 1)))
+        breaks = source.breaks()
+        for first, last in zip(breaks, [*breaks[1:], source.rows]):
+            count = min(-(-(last - first) // capacity), _PIECES_IN_A_STRETCH)
+            for i in range(count):
+                piece = Piece(source, first + (last - first) * i // count, first + (last - first) * (i + 1) // count)
+                if (load := load + (piece.stop - piece.start) / capacity) > 1:
+                    units.append([])
+                    load = (piece.stop - piece.start) / capacity
+                units[-1].append(piece)
+    return units

@@ -1,0 +1,206 @@
+"""`generate_features`: plan the job, run what is not yet done, and publish the result."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import ray
+from tqdm import tqdm
+
+from rl_preproc.cluster import capacity, connection
+from rl_preproc.cluster.tasks import run_tasks
+from rl_preproc.data.columns import Settings
+from rl_preproc.data.stage import Stage
+from rl_preproc.errors import InputError
+from rl_preproc.features import inputs
+from rl_preproc.features.folder import Folder, Job, Manifest
+from rl_preproc.features.readers import ReadOptions, Source, blamed
+from rl_preproc.features.schemas import common_schema
+from rl_preproc.features.work import Task, Worker
+from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.policy import Policy
+from rl_preproc.storage import Location
+
+_DEALT_ROWS = 2**20
+_MOST_BUCKETS = 256
+
+
+@dataclass(frozen=True)
+class Features:
+    """A finished feature folder. `new_rows` are those that this call computed."""
+
+    path: str
+    rows: int
+    new_rows: int
+    bad_rows: int
+    columns: list[str]
+    seconds: float
+
+
+def generate_features(
+    checkpoint: Any,
+    input: Any,
+    output: Any,
+    *,
+    overwrite: bool = False,
+    address: str | None = None,
+    raw_recording: bool = False,
+    num_gpus: float = capacity.GPU_SHARE,
+    progress: bool = True,
+    **options: Any,
+) -> Features:
+    """Apply a policy to files, and write Parquet with each row exactly once. A rerun resumes.
+
+    Args:
+        checkpoint: What `PolicyPreprocessor` takes as its policy.
+        input: A file, folder or URI of Parquet, CSV or JSON Lines, or of RLlib's recordings.
+        output: The feature folder or its URI.
+        overwrite: Replace the result of a different job, once the new one is whole.
+        address: The Ray cluster to join. By default a running Ray, `RAY_ADDRESS`, or a local one.
+        raw_recording: The RLlib recording holds the env's own observations, unchanged by connectors.
+        num_gpus: The share of a GPU that each worker takes, for a policy on "cuda".
+        progress: Show a bar on a terminal.
+        **options: Those of `PolicyPreprocessor`, and `format`, `encoding`, `delimiter` and `decimal`.
+    """
+    began = time.perf_counter()
+    settings, reading = _take(Settings, options), _take(ReadOptions, options)
+    root = Location.of(output)
+    files = inputs.find_files(Location.of(input), root, reading.format)
+    policies = Agents(checkpoint, **options).routed(by_agent=settings.agent_column is not None)
+    prints = {str(agent): policy.fingerprint for agent, policy in policies.items()}
+    job = Job(
+        policy_fingerprint=policies[None].fingerprint if None in policies else prints,
+        inputs=[{"path": str(file.location), "size": file.size, "modified_ns": file.modified_ns} for file in files],
+        settings=dataclasses.asdict(settings) | dataclasses.asdict(reading),
+    )
+    folder, new_rows = Folder(root, job, overwrite), 0
+    with folder.locked():
+        if manifest := folder.finished():
+            folder.tidy()
+        else:
+            sources = [file.scan(reading, settings) for file in files]
+            if any(source.is_recording for source in sources):
+                settings = dataclasses.replace(settings, raw_actions=True)
+                _require_raw(policies, raw_recording)
+            worker = _checked_worker(Stage.of(policies, settings), sources, folder)
+            gpus = num_gpus if any(policy.device != "cpu" for policy in policies.values()) else 0
+            manifest, new_rows = _run(worker, sources, folder, address, gpus, progress)
+    return Features(
+        str(root), manifest.rows, new_rows, manifest.bad_rows, manifest.columns, time.perf_counter() - began
+    )
+
+
+def _take(cls: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return cls(**{field.name: options.pop(field.name) for field in dataclasses.fields(cls) if field.name in options})  # type: ignore[arg-type]
+
+
+def _require_raw(policies: dict[Any, Policy], raw_recording: bool) -> None:
+    steps = [part for policy in policies.values() for part in policy.description.observation_steps]
+    if (changing := [part.name for part in steps if part.code or part.name == "MeanStdFilter"]) and not raw_recording:
+        raise InputError(
+            f"RLlib records observations after its connectors, so this policy's {changing[0]} may be applied twice. "
+            "If the recording was made without such connectors, pass raw_recording=True (--raw-recording)."
+        )
+
+
+def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Worker:
+    """Whatever the schemas can show to be wrong fails here, before anything is written."""
+    sources = [source for source in sources if source.schema]
+    for source in sources:
+        with blamed(source.file):
+            stage.settings.check_names(list(dict.fromkeys([*source.schema.names, *source.partition])))
+    schema = common_schema(sources) if sources else pa.schema(dict.fromkeys(stage.settings.inputs, pa.null()))
+    worker = Worker(stage, schema, folder.claim)
+    worker.apply(schema.empty_table())
+    return worker
+
+
+def _plan(worker: Worker, sources: list[Source], folder: Folder) -> tuple[list[Task], list[Task]]:
+    """The tasks that deal episodes into buckets, and those that each write a part."""
+    rows, size = sum(source.rows for source in sources), sum(source.size for source in sources)
+    # Large enough that the files are not tiny, and small enough that a short job uses every core.
+    unit_rows = worker.stage.task_rows * (4 if rows > 64 * worker.stage.task_rows else 1)
+    if not worker.stage.has_memory or not rows:
+        return [], [Task(folder.part(i), unit) for i, unit in enumerate(inputs.cut(sources, unit_rows) or [[]])]
+    count = max(-(-size // inputs.UNIT_BYTES), min(-(-rows // (4 * worker.stage.task_rows)), _MOST_BUCKETS))
+    units = inputs.cut(sources, _DEALT_ROWS)
+    dealing = [Task(folder.staging / f"{i:05}.dealt", unit, deal_into=count) for i, unit in enumerate(units)]
+    dealt = [task.target for task in dealing]
+    return dealing, [Task(folder.part(i), [], gather=(i, dealt)) for i in range(count)]
+
+
+def _run(
+    worker: Worker, sources: list[Source], folder: Folder, address: str | None, gpus: float, progress: bool
+) -> tuple[Manifest, int]:
+    dealing, writing = _plan(worker, sources, folder)
+    total, new_rows = sum(source.rows for source in sources), 0
+    with ExitStack() as stack:
+        # Starting Ray takes longer than a job of a few tasks.
+        large = total > 2 * worker.stage.task_rows
+        on_ray = connection.is_named(address) or (large and connection.starts_on_loopback())
+        if on_ray:
+            stack.enter_context(connection.connected(address))
+            need = capacity.Need("the policy", {"CPU": 1, "GPU": gpus})
+            capacity.require([need], "Use a larger cluster" + (", or --device cpu." if gpus else "."))
+
+        def run(tasks: list[Task]) -> Iterator[int]:
+            if not on_ray:
+                return map(worker, tasks)
+            return run_tasks(
+                worker, tasks, 2 * int(ray.cluster_resources().get("CPU", 0)) + 2, num_cpus=1, num_gpus=gpus
+            )
+
+        folder.begin()
+        done = folder.done(len(writing))
+        left = [task for index, task in enumerate(writing) if index not in done]
+        initial = sum(_footer(part).num_rows for part in done.values())
+        bar = stack.enter_context(
+            tqdm(
+                total=total,
+                initial=initial,
+                unit=" rows",
+                unit_scale=True,
+                leave=False,
+                disable=not progress or None,
+            )
+        )
+        try:
+            list(run([task for task in dealing if left and not task.target.is_file()]))
+            for rows in run(left):
+                new_rows += rows
+                bar.update(rows)
+        except InputError:
+            folder.abandon()
+            raise
+        return _publish(worker, folder, len(writing), total), new_rows
+
+
+def _footer(part: Location) -> Any:
+    return pq.read_metadata(part.path, filesystem=part.fs)
+
+
+def _publish(worker: Worker, folder: Folder, count: int, total: int) -> Manifest:
+    parts, settings = folder.done(count), worker.stage.settings
+    if (rows := sum(_footer(part).num_rows for part in parts.values())) != total or len(parts) != count:
+        folder.abandon()
+        raise InputError(f"the input had {total:,} rows, but {rows:,} came out. Did it change meanwhile? Run again.")
+    bad_rows = 0
+    for part in parts.values() if settings.on_bad_rows == "null" else ():
+        with part.fs.open_input_file(part.path) as stream:
+            bad_rows += sum(b[0].null_count for b in pq.ParquetFile(stream).iter_batches(columns=settings.added[:1]))
+    manifest = Manifest(
+        **folder.job.model_dump(),
+        rows=rows,
+        bad_rows=bad_rows,
+        columns=[*worker.schema.names, *settings.added],
+        parts={folder.published(index).name: part.info().size for index, part in sorted(parts.items())},
+    )
+    folder.commit(manifest, parts)
+    return manifest

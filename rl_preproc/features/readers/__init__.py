@@ -1,0 +1,79 @@
+"""Users' files as Arrow tables. Each format has a `Source` that is scanned once and then read in pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from rl_preproc.data.columns import Settings
+from rl_preproc.errors import InputError, RLPreprocError
+from rl_preproc.storage import Location
+
+COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
+BATCH_BYTES = 2**23
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    decimal: str | None = None
+
+
+class Source:
+    """One input file. Building it finds `schema`, `rows` and `size`, the bytes that it takes in memory."""
+
+    is_recording = False
+
+    def __init__(self, file: Location, options: ReadOptions, settings: Settings) -> None:
+        self.file, self.options, self.settings = file, options, settings
+        self.schema, self.rows, self.size = pa.schema([]), 0, 0
+        self.partition: dict[str, str] = {}
+
+    def read(self, start: int, stop: int, schema: pa.Schema) -> Iterator[pa.Table]:
+        """These rows. `schema` is that of all files together, for formats that hold no types."""
+        raise NotImplementedError
+
+    def breaks(self) -> list[int]:
+        """The rows at which reading can begin for free."""
+        return [0]
+
+    def open(self) -> Any:
+        compression = COMPRESSIONS.get(self.file.name.lower().rpartition(".")[2])
+        return self.file.fs.open_input_stream(self.file.path, compression=compression)
+
+    def scan(self, tables: Iterable[pa.Table]) -> None:
+        for table in tables:
+            self.schema = pa.unify_schemas([self.schema, table.schema], promote_options="permissive")
+            self.rows, self.size = self.rows + len(table), self.size + table.nbytes
+
+
+def window(tables: Iterable[pa.Table], start: int, stop: int, at: int = 0) -> Iterator[pa.Table]:
+    """Rows `start` to `stop` of tables that begin at row `at`."""
+    for table in tables:
+        if at + len(table) > start:
+            yield table.slice(max(start - at, 0), stop - max(start, at))
+        at += len(table)
+        if at >= stop:
+            return
+
+
+@contextmanager
+def blamed(file: Location) -> Iterator[None]:
+    """Name the file in whatever goes wrong while it is read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    except RLPreprocError:
+        raise
+    except Exception as error:
+        hint = "Check that the file is whole and in the format that its name says, or pass --format."
+        if isinstance(error, UnicodeError) or "UTF8" in str(error):
+            hint = "If it is text in another encoding, name that: --encoding cp1252, --encoding utf-16."
+        raise InputError(f"{file}: cannot be read ({type(error).__name__}: {str(error)[:300]}). {hint}") from error

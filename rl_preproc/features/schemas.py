@@ -1,0 +1,83 @@
+"""One schema for all input files, in types that Parquet holds and that readers without Ray know."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from typing import Any
+
+import pyarrow as pa
+
+from rl_preproc.data import arrays
+from rl_preproc.errors import InputError
+from rl_preproc.features.readers import Source
+from rl_preproc.features.readers.csv_source import CsvSource
+
+
+def common_schema(sources: list[Source]) -> pa.Schema:
+    types: dict[str, tuple[pa.DataType, Source]] = {}
+    for source in sources:
+        if len(set(source.schema.names)) < len(source.schema):
+            raise InputError(f"{source.file} has two columns of one name among {source.schema.names}; rename one.")
+        partition = [pa.field(key, pa.string()) for key in source.partition if key not in source.schema.names]
+        for field in (*map(_portable, source.schema), *partition):
+            known, origin = types.setdefault(field.name, (field.type, source))
+            try:
+                pair = [pa.schema([("", kind)]) for kind in (known, field.type)]
+                types[field.name] = pa.unify_schemas(pair, promote_options="permissive")[0].type, origin
+            except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
+                if not isinstance(source, CsvSource):
+                    raise InputError(
+                        f"column {field.name!r} is {known} in {origin.file} but {field.type} in {source.file}. "
+                        "Store it alike in all files, or run them as separate jobs."
+                    ) from error
+                types[field.name] = pa.string(), origin
+    return pa.schema([(name, kind) for name, (kind, _) in types.items()])
+
+
+def _portable(field: pa.Field) -> pa.Field:
+    kind, metadata = field.type, field.metadata or {}
+    shape = None
+    if getattr(kind, "extension_name", "").startswith(("ray.", "pandas.")):
+        kind, shape = kind.storage_type, getattr(kind, "shape", None)
+    elif metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
+        with contextlib.suppress(ValueError):  # Some Ray versions pickled the shape; those stay lists.
+            shape = json.loads(metadata[b"ARROW:extension:metadata"])
+    if shape and arrays.is_list(kind) and math.prod(shape):
+        kind = pa.fixed_shape_tensor(kind.value_type, shape)
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(map(_portable, kind)) if kind.num_fields else pa.null()  # Parquet has no empty struct.
+    elif pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
+        kind = pa.list_(_portable(kind.value_field))
+    return pa.field(field.name, kind)
+
+
+def conformed(table: pa.Table, schema: pa.Schema, partition: dict[str, str]) -> pa.Table:
+    columns = []
+    for field in schema:
+        if field.name in table.column_names:
+            columns.append(_cast(table[field.name], field.type))
+        else:
+            columns.append(_cast(pa.repeat(partition.get(field.name), len(table)), field.type))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _cast(column: Any, kind: pa.DataType) -> Any:
+    if column.type == kind:
+        return column
+    if pa.types.is_null(kind) or pa.types.is_null(column.type):
+        return pa.nulls(len(column), kind)
+    column = arrays.plain(column)
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    if isinstance(kind, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(kind, column.cast(kind.storage_type))
+    if pa.types.is_struct(kind):
+        fields = (
+            conformed(pa.Table.from_struct_array(column), pa.schema(kind), {}).columns
+            if column.type.num_fields
+            else None
+        )
+        parts = [arrays.plain(x) for x in fields] if fields else [pa.nulls(len(column), part.type) for part in kind]
+        return pa.StructArray.from_arrays(parts, fields=list(kind), mask=column.is_null())
+    return column.cast(kind)

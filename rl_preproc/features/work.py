@@ -1,0 +1,103 @@
+"""What one task of a feature job does. Each writes one file whole, so that it can be repeated or skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rl_preproc.data import arrays
+from rl_preproc.data.episodes import buckets
+from rl_preproc.data.stage import Stage
+from rl_preproc.errors import OutputError
+from rl_preproc.features.inputs import Piece
+from rl_preproc.features.readers import blamed
+from rl_preproc.features.schemas import conformed
+from rl_preproc.storage import Location
+
+
+@dataclass(frozen=True)
+class Task:
+    target: Location
+    pieces: list[Piece]
+    # A policy with memory needs whole episodes. Its rows are first dealt into buckets, and then each
+    # bucket is gathered from all those files.
+    deal_into: int = 0
+    gather: tuple[int, list[Location]] | None = None
+
+
+@dataclass(frozen=True)
+class Worker:
+    stage: Stage
+    schema: pa.Schema
+    claim: Location
+
+    def __call__(self, task: Task) -> int:
+        """Do the task, and return the rows that it finished."""
+        if not self.claim.is_file():
+            raise OutputError(
+                f"a worker cannot see {self.claim}. Either another job has taken the output folder, or the nodes "
+                "share no disk: on a cluster, input and output must be URIs or lie on a shared mount."
+            )
+        if task.deal_into:
+            self._deal(task)
+            return 0
+        if task.gather:
+            return self._write(task.target, [self.apply(self._gather(*task.gather))])
+        return self._write(task.target, self._applied(task.pieces))
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        result = self.stage(table)
+        settings = self.stage.settings
+        for name in (*settings.obs_columns, settings.action_column):
+            # Numbers that a CSV cell holds as text go out as lists, which Ray Train turns into tensors.
+            if name and arrays.is_text(table[name].type) and len(settings.obs_columns) == 1:
+                result = result.set_column(
+                    table.column_names.index(name), name, arrays.parse_lists(arrays.plain(table[name]))
+                )
+        return result
+
+    def _read(self, piece: Piece) -> Iterator[pa.Table]:
+        for table in piece.source.read(piece.start, piece.stop, self.schema):
+            yield conformed(table, self.schema, piece.source.partition)
+
+    def _applied(self, pieces: list[Piece]) -> Iterator[pa.Table]:
+        for piece in pieces:
+            with blamed(piece.source.file):
+                yield from map(self.apply, self._read(piece))
+
+    def _deal(self, task: Task) -> None:
+        tables: list[pa.Table] = []
+        for piece in task.pieces:
+            with blamed(piece.source.file):
+                tables += self._read(piece)
+        table = pa.concat_tables(tables).combine_chunks()
+        bucket = buckets(table[self.stage.settings.episode_column], task.deal_into)
+        order = np.argsort(bucket, kind="stable")
+        with task.target.replacing() as stream, pa.ipc.new_file(stream, self.schema) as writer:
+            (batch,) = table.to_batches()
+            for rows in np.split(order, np.searchsorted(bucket[order], np.arange(1, task.deal_into))):
+                writer.write_batch(batch.take(rows))
+
+    def _gather(self, bucket: int, files: list[Location]) -> pa.Table:
+        batches = []
+        for file in files:
+            with file.fs.open_input_file(file.path) as stream:
+                batches.append(pa.ipc.open_file(stream).get_batch(bucket))
+        return pa.Table.from_batches(batches)
+
+    def _write(self, target: Location, tables: Iterable[pa.Table]) -> int:
+        schema, rows = self.apply(self.schema.empty_table()).schema, 0
+        # Looking for repeats among floats costs a third of the writing time and finds none.
+        repeating = [field.name for field in schema if arrays.is_text(field.type) or pa.types.is_integer(field.type)]
+        with (
+            target.replacing() as stream,
+            pq.ParquetWriter(stream, schema, use_dictionary=repeating) as writer,
+        ):
+            for table in tables:
+                writer.write_table(table)
+                rows += len(table)
+        return rows

@@ -1,0 +1,55 @@
+"""What a checkpoint holds and needs, found without running any of its code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.description import Description, Reader
+from rl_preproc.checkpoints.formats import open_source
+from rl_preproc.errors import CheckpointError
+from rl_preproc.policy.policy import Policy
+from rl_preproc.policy.selection import fits
+from rl_preproc.spaces import describe
+
+
+def inspect_checkpoint(source: Any) -> dict[str, Any]:
+    reader = open_source(source, None)
+    with decoding.reading("the checkpoint"):
+        served = {module: _served(reader, module) for module in reader.module_ids}
+    first = next(iter(served.values()))[0]
+    return {
+        "algorithm": first.algorithm,
+        "ray_version": first.ray_version,
+        "api_stack": first.api_stack,
+        "env": first.env_id,
+        "needs_trust": any(one.user_code for policies in served.values() for one in policies),
+        "modules": [_module(reader, policies) for policies in served.values()],
+    }
+
+
+def _served(reader: Reader, module_id: str) -> list[Description]:
+    """The module with each agent whose spaces fit it."""
+    policies = [reader.describe(module_id, agent) for agent in reader.agent_ids or [None]]
+    return [one for one in policies if len(policies) > 1 and fits(one)] or policies
+
+
+def _module(reader: Reader, policies: list[Description]) -> dict[str, Any]:
+    one = policies[0]
+    scaling = ["unsquash"] if one.unsquash else ["clip"] if one.clip else []
+    found = {
+        "module_id": one.module_id,
+        "fitting_agents": [policy.agent_id for policy in policies] if reader.agent_ids else None,
+        "network": one.network.name,
+        "observation_space": describe(one.observation_space),
+        "action_space": describe(one.action_space),
+        "observation_steps": [part.name for part in one.observation_steps],
+        "action_steps": [part.name for part in one.action_steps] + scaling * ("Box" in describe(one.action_space)),
+        "user_code": [code.label for code in one.user_code],
+    }
+    try:
+        policy = Policy.from_reader(reader, one.module_id, one.agent_id)
+    except CheckpointError as error:
+        return found | {"outputs": None, "columns": None, "refused": str(error)}
+    columns = ["obs_column", *policy.program("action").required_columns]
+    return found | {"outputs": policy.available_outputs, "columns": columns, "refused": None}

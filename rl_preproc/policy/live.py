@@ -1,0 +1,90 @@
+"""`Policy.predict`: one step for a batch of NumPy values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rl_preproc.errors import InputError
+from rl_preproc.policy import names
+from rl_preproc.policy.noise import row_noise
+from rl_preproc.policy.program import Program
+from rl_preproc.policy.values import conform, expectation
+from rl_preproc.spaces import Arrays, Leaf, leaves, nest, pick, unbounded
+
+NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
+REWARD = [Leaf(names.PREV_REWARD, (), unbounded(()))]
+
+
+def predict(
+    program: Program, obs: Any, state: Any, prev_action: Any, prev_reward: Any, action: Any, seed: int
+) -> dict[str, Any]:
+    feed = read(program, program.observed, obs, "obs")
+    rows = len(feed[program.observed[0].name])
+    if len(program.inputs) > 1:
+        if names.NOISE in program.inputs:
+            feed[names.NOISE] = row_noise(feed, rows, program.inputs[names.NOISE].shape[0], seed)
+        if "logp" in program.outputs:
+            if action is None:
+                raise InputError("the output 'logp' needs the actions to score; pass action=...")
+            feed |= read(program, leaves(program.action_space, names.LOGGED_ACTION), action, "action")
+        if program.initial_state:
+            feed |= _memory(program, rows, state, prev_action, prev_reward)
+        for name, values in feed.items():
+            if len(values) != rows:
+                raise InputError(f"{name} has {len(values)} rows, but the observations have {rows}.")
+    found = program.run(feed, rows)
+    result = {
+        name: found[name] if name in found else nest(space, name, found) for name, space in program.outputs.items()
+    }
+    if program.initial_state:
+        result["state"] = {key: found[names.STATE_OUT + key] for key in program.initial_state}
+    return result
+
+
+def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
+    """Checked arrays from a nested batch, or from a list of nested rows."""
+    feed = {}
+    for leaf in parts:
+        name = ".".join(map(str, (label, *leaf.path))) if leaf.path else label
+        try:
+            if not leaf.path:
+                values = np.asarray(value)
+            elif isinstance(value, list) and (not value or isinstance(value[0], Mapping | tuple)):
+                values = np.asarray([pick(row, leaf.path) for row in value])
+            else:
+                values = np.asarray(pick(value, leaf.path))
+            if values.dtype == object:
+                values = np.array(values.tolist(), np.float64)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"cannot read {name} as an array of numbers: {type(error).__name__}: {error}") from error
+        feed[leaf.name], bad = conform(values, leaf.space, program.inputs[leaf.name].dtype, name)
+        if bad is not None:
+            row = int(bad.argmax())
+            raise InputError(f"{name} has {values[row]} in row {row}, but needs {expectation(leaf.space)}.")
+    return feed
+
+
+def _memory(program: Program, rows: int, state: Any, prev_action: Any, prev_reward: Any) -> Arrays:
+    if state is NO_STATE:
+        raise InputError(
+            "this policy has memory, so each row is one step of its own episode. Pass state=None on the first "
+            "step and result['state'] after it. For logged episodes use PolicyPreprocessor."
+        )
+    feed = program.start(rows)
+    for key, initial in program.initial_state.items() if state is not None else ():
+        if key not in state or np.shape(state[key])[1:] != initial.shape:
+            raise InputError(
+                f"state needs {key!r} with shape {(rows, *initial.shape)}. Pass the last result's state, and ask "
+                "for the same outputs through a whole episode."
+            )
+        feed[names.STATE_IN + key] = np.asarray(state[key], initial.dtype)
+    if program.needs_prev_action and prev_action is not None:
+        feed |= read(program, leaves(program.action_space, names.PREV_ACTION), prev_action, "prev_action")
+    if program.needs_prev_reward:
+        if prev_reward is None and feed[names.STATE_IN + "started"].any():
+            raise InputError("this policy reads the last reward; pass prev_reward=... after the first step.")
+        feed |= read(program, REWARD, np.zeros(rows) if prev_reward is None else prev_reward, "prev_reward")
+    return feed

@@ -1,0 +1,86 @@
+"""RLlib's networks behind one interface.
+
+A file here adds an algorithm by defining a `Network` whose `names` hold RLlib's class names for it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from rl_preproc.checkpoints import limits
+from rl_preproc.checkpoints.description import Description
+from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.policy.parts import Component, Memory, Tensors
+
+_KNOWN: dict[str, type[Network]] = {}
+
+
+class Network(Component):
+    """Computes "dist_inputs" or else the raw "action" leaves, and whichever of `offers` are wanted."""
+
+    names: ClassVar[tuple[str, ...]] = ()
+    module: Any
+    distribution: Any = None
+    offers: set[str]
+
+    def __init_subclass__(cls) -> None:
+        _KNOWN.update(dict.fromkeys(vars(cls).get("names", ()), cls))
+
+    def __init__(self, policy: Description) -> None:
+        super().__init__()
+
+    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+        raise NotImplementedError
+
+
+def build_network(policy: Description) -> Network:
+    for file in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{file.name}")
+    cls = _KNOWN.get("user code" if policy.network.code else policy.network.name)
+    if cls is None:
+        raise UnsupportedError(f"{policy.network.name} is not supported; docs/checkpoints.md lists what is.")
+    # Building draws initial weights, which must not move the caller's random state.
+    with torch.random.fork_rng(devices=[]), _bounded(sum(w.size for w in policy.weights.values())):
+        return cls(policy).eval().requires_grad_(False)
+
+
+@contextmanager
+def _bounded(saved: int) -> Iterator[None]:
+    """Stop a declared network that far outgrows its weights, before its memory is touched."""
+    total = 0
+
+    def count(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+        nonlocal total
+        total += parameter.numel()
+        limits.require(total, saved + limits.SPARE_PARAMETERS, "the size of the declared network")
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+def load_weights(module: torch.nn.Module, weights: dict[str, np.ndarray], unused: tuple[str, ...] = ()) -> None:
+    """Load strictly. Only saved weights that start with one of `unused` may be left over."""
+    expected = module.state_dict()
+    # This constant comes from the config, and not every Ray version saves it.
+    constants = {name for name in (*expected, *weights) if name.endswith("log_std_clip_param_const")}
+    faults = [f"lacks the weight {name}" for name in expected if name not in weights and name not in constants]
+    for name, value in weights.items():
+        if name not in expected:
+            if not name.startswith(unused) and name not in constants:
+                faults.append(f"has the weight {name}, which its network has no place for")
+        elif value.shape != expected[name].shape:
+            faults.append(f"has {name} with shape {value.shape} instead of {tuple(expected[name].shape)}")
+        elif np.isnan(value).any() or (name not in constants and np.isinf(value).any()):
+            faults.append(f"has NaN or infinity in {name}, as after training diverged")
+    if faults:
+        more = f" ({len(faults) - 1} more faults follow)" if len(faults) > 1 else ""
+        raise CheckpointError(f"the checkpoint {faults[0]}{more}. Use another checkpoint, or save it again.")
+    module.load_state_dict({name: torch.tensor(weights[name]) for name in expected if name in weights}, strict=False)

@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import tree
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
+
+from rl_preproc.checkpoints.description import Description
+from rl_preproc.errors import UnsupportedError
+from rl_preproc.policy.distributions import Distribution, Gaussian, SquashedGaussian, UserDistribution
+from rl_preproc.policy.networks import load_weights
+from rl_preproc.policy.networks.rl_module import RLModuleNetwork
+from rl_preproc.policy.parts import Memory, Tensors
+from rl_preproc.spaces import unnest
+
+_BOX = {"TorchDiagGaussian": Gaussian, "TorchSquashedGaussian": SquashedGaussian}
+
+
+class UserModule(RLModuleNetwork):
+    """A user's own RLModule or catalog, called only through RLlib's public methods."""
+
+    names = ("user code",)
+
+    def __init__(self, policy: Description) -> None:
+        super().__init__(policy)
+        code = policy.network.code
+        assert code
+        self.label, self.action_space = code.label, policy.action_space
+        self.module = code.cls(*code.args, **code.kwargs)
+        if isinstance(self.module, TargetNetworkAPI) and set(policy.weights) - set(self.module.state_dict()):
+            self.module.make_target_networks()
+        load_weights(self.module, policy.weights)
+        has_critic = isinstance(self.module, ValueFunctionAPI) and not policy.network.settings["inference_only"]
+        # The first run shows which of the others the module really returns.
+        self.offers = {"dist_inputs", "embedding", "q_values"} | ({"value"} if has_critic else set())
+
+    def _distribution(self) -> Any:
+        cls = self.module.get_inference_action_dist_cls()
+        if cls.__module__.startswith("ray.") and cls.__name__ in (*_BOX, "TorchCategorical"):
+            return Distribution(self.action_space, _BOX.get(cls.__name__, Gaussian))
+        return UserDistribution(self.action_space, cls)
+
+    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+        obs = tree.map_structure(lambda x: x.float() if x.is_floating_point() else x, obs)
+        saw = self.module.forward_inference(self.batch(obs, memory, self.module))
+        names = {"action_dist_inputs": "dist_inputs", "embeddings": "embedding", "qf_preds": "q_values"}
+        kept = {names.get(key, key): saw[key] for key in (*names, "actions", "state_out") if key in saw}
+        if "value" in wanted and "value" in self.offers:
+            kept["value"] = self.module.compute_values(self.batch(obs, memory, self.module))
+        result = self.unbatch(kept, memory)
+        if "actions" in result:
+            result |= unnest(self.action_space, "action", result.pop("actions"))
+        elif "dist_inputs" not in result:
+            raise UnsupportedError(f"{self.label} returns {list(saw)}; expected actions or action_dist_inputs.")
+        elif self.distribution is None:
+            self.distribution = self._distribution()
+        self.offers &= {*result, "value"}
+        return result

@@ -1,0 +1,37 @@
+"""Runs a compiled policy with ONNX Runtime, without importing torch or RLlib."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from rl_preproc.spaces import Arrays
+
+
+class OnnxRunner:
+    thread_safe = True
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnnxRunner, (self.model,)
+
+    def tile_rows(self, cached: int, width: int) -> int:
+        return cached
+
+    @cached_property
+    def _session(self) -> tuple[Any, list[str], list[str]]:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # Whole tiles spread over threads better than single layers do.
+        options.log_severity_level = 4
+        session = onnxruntime.InferenceSession(self.model, options, providers=["CPUExecutionProvider"])
+        return session, [x.name for x in session.get_inputs()], [x.name for x in session.get_outputs()]
+
+    def __call__(self, feed: Arrays) -> Arrays:
+        session, inputs, outputs = self._session
+        if len(feed) != len(inputs):  # Tracing drops the inputs that no output depends on.
+            feed = {name: feed[name] for name in inputs}
+        return dict(zip(outputs, session.run(outputs, feed)))

@@ -1,0 +1,54 @@
+"""What steps and networks share: their base class, the memory of an episode, and flattening."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from gymnasium.spaces import Space
+
+from rl_preproc.spaces import Arrays, categories, leaves
+
+Tensors = dict[str, Any]
+
+
+@dataclass
+class Memory:
+    state: Tensors
+    next_state: Tensors = field(default_factory=dict)
+    started: Any = None  # 0.0 on an episode's first step, else 1.0.
+    prev_action: Tensors = field(default_factory=dict)  # Before unsquashing; 0 on the first step.
+    prev_reward: Any = None
+    extra_columns: Tensors = field(default_factory=dict)  # What users' connectors add for their module.
+
+
+class Component(torch.nn.Module):
+    """A step or a network, which may carry state from one step of an episode to the next."""
+
+    needs_prev_action = False
+    needs_prev_reward = False
+
+    def initial_state(self) -> Arrays:
+        """The state of one row at the start of an episode."""
+        return {}
+
+
+def rows(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A value a row, shaped to broadcast against `like`."""
+    return vector.reshape(-1, *[1] * (like.dim() - 1))
+
+
+def flatten(space: Space, name: str, values: Tensors) -> torch.Tensor:
+    """All leaves side by side as float32, the discrete ones one-hot."""
+    return torch.cat([flatten_leaf(leaf.space, values[leaf.name]) for leaf in leaves(space, name)], 1)
+
+
+def flatten_leaf(space: Any, value: torch.Tensor) -> torch.Tensor:
+    sizes = categories(space)
+    if sizes is None:
+        return value.reshape(-1, torch.Size(space.shape).numel()).float()
+    value = value.reshape(-1, len(sizes))
+    # RLlib indexes with the value itself, so a negative one counts from the end.
+    hot = [value[:, i : i + 1] % n == torch.arange(n, device=value.device) for i, n in enumerate(sizes)]
+    return torch.cat(hot, 1).float()

@@ -1,0 +1,233 @@
+"""`Policy`: a checkpoint's network with the steps before and after it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.spaces import Box, Space
+
+from rl_preproc.checkpoints import decoding, saved
+from rl_preproc.checkpoints.description import AgentID, Description, Reader
+from rl_preproc.checkpoints.formats import open_source
+from rl_preproc.checkpoints.trusted import Trust
+from rl_preproc.errors import CheckpointError, InputError, RLPreprocError, UntrustedCodeError
+from rl_preproc.policy import live, names
+from rl_preproc.policy.program import Program
+from rl_preproc.policy.selection import select
+from rl_preproc.spaces import Arrays, describe, leaves
+from rl_preproc.storage import Location
+
+if TYPE_CHECKING:
+    from rl_preproc.policy.graph import Graph
+
+
+class Policy:
+    """A trained RLlib policy that acts as it did in RLlib with `explore=False`, and needs no cluster.
+
+    Example:
+        >>> policy = Policy.from_checkpoint("runs/ppo/checkpoint_000003")
+        >>> policy.predict(observations, outputs=["action", "value"])["action"]
+
+    Attributes:
+        available_outputs: The names that `predict` and `PolicyPreprocessor` accept for this policy.
+        has_memory: Whether an action depends on the earlier steps of its episode.
+    """
+
+    def __init__(self, description: Description, device: str = "cpu") -> None:
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", device := str(device)):
+            raise InputError(f"device={device!r} is not supported; use 'cpu' or 'cuda'.")
+        if code := next((code for code in description.user_code if code.cls is None), None):
+            raise UntrustedCodeError(
+                f"this checkpoint needs its author's class {code.label}, and loading that runs code. "
+                "If you trust the checkpoint, pass trust_code=True (--trust-code)."
+            )
+        self.description, self.device = description, device
+        self._programs: dict[tuple[str, ...], Program] = {}
+        self.available_outputs = self.graph.offers
+        self.has_memory = bool(self.graph.initial_state)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        source: Any,
+        module_id: str | None = None,
+        agent_id: AgentID | None = None,
+        trust_code: bool = False,
+        device: str = "cpu",
+        *,
+        classes: Mapping[str, type] | None = None,
+        accept_empty_filter: bool = False,
+        normalize_actions: bool | None = None,
+    ) -> Policy:
+        """Read a checkpoint as data. No Ray, env or actor starts, and without `trust_code` no code runs.
+
+        Args:
+            source: A path, URI, Ray `Checkpoint` or `best_checkpoint` result. It names an algorithm, policy
+                or module folder, a saved policy, or a Tune run, whose best checkpoint is taken.
+            module_id: The module, where the checkpoint has several.
+            agent_id: The agent, where filters or spaces differ by agent.
+            trust_code: Build the author's own RLModule and connector classes, which runs their code.
+            device: "cpu" or "cuda".
+            classes: Replacements for classes that have moved, by their saved name. Needs `trust_code`.
+            accept_empty_filter: Accept a MeanStdFilter that was saved with no samples.
+            normalize_actions: RLlib's setting of that name, for a module saved without its algorithm.
+        """
+        reader = open_source(source, Trust(classes) if trust_code else None)
+        return cls.from_reader(reader, module_id, agent_id, device, accept_empty_filter, normalize_actions)
+
+    @classmethod
+    def from_reader(
+        cls,
+        reader: Reader,
+        module_id: str | None = None,
+        agent_id: AgentID | None = None,
+        device: str = "cpu",
+        accept_empty_filter: bool = False,
+        normalize_actions: bool | None = None,
+    ) -> Policy:
+        with decoding.reading("the checkpoint"):
+            description = select(reader, module_id, agent_id)
+            if not accept_empty_filter and not isinstance(reader, saved.SavedReader):
+                _refuse_empty_filter(description)
+        if description.unsquash is None:
+            description = _with_default_connectors(description, normalize_actions)
+        return cls(description, device)
+
+    @cached_property
+    def graph(self) -> Graph:
+        from rl_preproc.policy.graph import Graph
+
+        try:
+            with _without_deprecation_notices():
+                return Graph(self.description)
+        except RLPreprocError:
+            raise
+        except Exception as error:
+            parts = [code.label for code in self.description.user_code] or [self.description.network.name]
+            raise CheckpointError(
+                f"cannot build and run {', '.join(parts)} from what was saved: {type(error).__name__}: {error}"
+            ) from error
+
+    @property
+    def module(self) -> Any:
+        """The torch RLModule, on the CPU. It takes observations that have been through the steps."""
+        return self.graph.network.module
+
+    @property
+    def observation_space(self) -> Space:
+        """What the env gives, before any connector."""
+        return self.description.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.description.action_space
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights, steps and spaces."""
+        return saved.fingerprint(self.description)
+
+    def program(self, outputs: str | Sequence[str]) -> Program:
+        """The policy compiled for these outputs; compiled once."""
+        key = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        if key not in self._programs:
+            from rl_preproc.policy.compiler import compile_program
+
+            self._programs[key] = compile_program(self.graph, names.checked(key, self.available_outputs), self.device)
+        return self._programs[key]
+
+    def predict(
+        self,
+        obs: Any,
+        outputs: str | Sequence[str] = ("action",),
+        *,
+        state: Arrays | None = live.NO_STATE,
+        prev_action: Any = None,
+        prev_reward: Any = None,
+        action: Any = None,
+        seed: int = 0,
+    ) -> dict[str, Any]:
+        """Compute outputs for a batch of N raw observations.
+
+        Args:
+            obs: An array of shape (N, *space.shape), or a dict or tuple of them for a Dict or Tuple space.
+            outputs: Names from `available_outputs`.
+            state: For a policy with memory, where the rows are one step of N episodes: None at their
+                start, and then the "state" of the last result.
+            prev_action: What the env received a step ago, if that was not the policy's own `action`.
+            prev_reward: The reward that followed it, shape (N,), for a policy that reads rewards.
+            action: The actions whose `logp` is wanted.
+            seed: With each observation, it fixes `sampled_action`.
+
+        Returns:
+            An array with N rows for each output, nested like its space; with memory also "state".
+        """
+        return live.predict(self.program(outputs), obs, state, prev_action, prev_reward, action, seed)
+
+    def initial_state(self, rows: int) -> Arrays:
+        """The state of episodes at their start. Copy rows of it into a running state to reset them."""
+        return {key: np.repeat(x[None], rows, 0) for key, x in self.graph.initial_state.items()}
+
+    def save(self, folder: Any) -> None:
+        """Write the policy as JSON and safetensors, which `from_checkpoint` opens. No pickle, no code."""
+        saved.write(self.description, Location.of(folder))
+
+    def export(self, file: Any, outputs: str | Sequence[str] = ("action",)) -> bytes:
+        """Write one checked ONNX file that leads from raw observation to env action, and return its content."""
+        from rl_preproc.policy.compiler import to_onnx
+
+        model = to_onnx(self.graph, names.checked(outputs, self.available_outputs))
+        Location.of(file).replace(model)
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "graph"}
+
+    def __repr__(self) -> str:
+        name = self.description.algorithm or self.description.network.name
+        return f"Policy({name}, {describe(self.observation_space)} -> {describe(self.action_space)})"
+
+
+@contextmanager
+def _without_deprecation_notices() -> Iterator[None]:
+    """RLlib logs notices about its own internals while it builds a module, which users cannot act on."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _refuse_empty_filter(description: Description) -> None:
+    if any(part.settings.get("samples") == 0 for part in description.observation_steps):
+        raise CheckpointError(
+            "the MeanStdFilter was saved with no samples, so the policy would not act as it did in training. "
+            "RLlib does this when it fails to merge remote runners' filters; put the filter first among the "
+            "connectors and train again. To use it anyway, pass accept_empty_filter=True (--accept-empty-filter)."
+        )
+
+
+def _with_default_connectors(description: Description, normalize_actions: bool | None) -> Description:
+    """Settle what a module folder on its own cannot say."""
+    if normalize_actions is None:
+        if any(isinstance(leaf.space, Box) for leaf in leaves(description.action_space, "")):
+            raise CheckpointError(
+                "this module was saved without its algorithm, so its connectors are unknown, and they scale its "
+                "Box actions. Pass the algorithm's checkpoint or, if training had no connectors of its own, "
+                "normalize_actions=True (RLlib's default) or False."
+            )
+        warnings.warn(
+            "this module was saved without its algorithm, so it takes observations as its connectors left them. "
+            "If training used any, such as a MeanStdFilter, pass the algorithm's checkpoint instead.",
+            stacklevel=4,
+        )
+    return dataclasses.replace(description, unsquash=bool(normalize_actions))

@@ -1,0 +1,68 @@
+"""Check a user's array against a space, and bring it to the shape and type that a graph takes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import MultiBinary
+
+from rl_preproc.errors import InputError
+from rl_preproc.spaces import categories, describe
+
+
+def conform(values: np.ndarray, space: Any, dtype: np.dtype, label: str) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values as `dtype`, and a mask of the rows that hold no valid value, or None if all do."""
+    if values.shape[1:] != space.shape or not values.ndim:
+        values = _reshaped(values, space, label)
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{label} holds values of type {values.dtype}, but {describe(space)} needs numbers.")
+    if dtype.kind == "f":
+        if values.dtype != dtype:
+            with np.errstate(over="ignore"):
+                values = values.astype(dtype)
+        good = np.isfinite(values)
+        if dtype != space.dtype:  # Kept wide for a filter, but it must still be a value of the space's type.
+            good &= np.abs(values) <= np.finfo(space.dtype).max
+    elif values.dtype == dtype and not categories(space) and not isinstance(space, MultiBinary):
+        return values, None
+    else:
+        low, high = _range(space, dtype)
+        good = (values >= low) & (values <= high)
+        if values.dtype.kind == "f":
+            good &= values == np.floor(values)
+            values = np.where(good, values, low)
+        values = values.astype(dtype, copy=False)
+    return values, None if np.count_nonzero(good) == good.size else ~good.reshape(len(values), -1).all(1)
+
+
+def expectation(space: Any) -> str:
+    if space.dtype.kind == "f":
+        return "finite numbers"
+    low, high = _range(space, space.dtype)
+    return f"whole numbers from {np.min(low)} to {np.max(high)} for {describe(space)}"
+
+
+def _range(space: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    if sizes := categories(space):
+        return space.start, space.start + np.reshape(sizes, space.shape) - 1
+    if isinstance(space, MultiBinary) or dtype.kind == "b":
+        return 0, 1
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _reshaped(values: np.ndarray, space: Any, label: str) -> np.ndarray:
+    found, size = values.shape[1:], math.prod(space.shape)
+    # A flat row may hold an image. Other shapes of the same size may be transposed, so they are refused.
+    squeezed = [[n for n in shape if n != 1] for shape in (found, space.shape)]
+    if values.ndim and math.prod(found) == size and (len(found) <= 1 or squeezed[0] == squeezed[1]):
+        return values.reshape(len(values), *space.shape)
+    if values.shape == (0,):
+        return values.reshape(0, *space.shape)
+    has = f"shape {found}" if len(found) > 1 else f"{math.prod(found)} value{'s' * (math.prod(found) != 1)}"
+    if label.startswith("column"):
+        hint = 'If the values are spread over columns, pass them in order, as in obs_column=["x", "x_dot", ...].'
+    else:
+        hint = "Pass a batch; for a single row add a leading axis, as in obs[None]."
+    raise InputError(f"{label} has {has} a row, but this policy takes {describe(space)}. {hint}")

@@ -1,0 +1,151 @@
+"""RLlib configs for tiny policies, by name."""
+
+import copy
+
+import numpy as np
+import torch
+import user_classes as user
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.cql import CQLConfig
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from toy_envs import SpaceEnv, TeamEnv
+
+VECTOR = Box(-3, 3, (4,))
+IMAGE = Box(0, 1, (10, 10, 1))
+CHOICE = Discrete(3)
+PLAIN_CHOICE = Discrete(3)
+PLAIN_CHOICE.n = 3  # RLlib's old LSTM no longer builds with gymnasium's NumPy integer.
+LEVERS = Box(np.float32([-1, 0]), np.float32([3, 0.5]))
+NESTED = Dict(
+    {"b": Tuple([Discrete(3), MultiBinary(2), Box(-1, 1, (2, 2))]), "a": MultiDiscrete([2, 3]), "c": Box(0, 9, (1,))}
+)
+NESTED_ACTION = Dict({"move": LEVERS, "pick": Tuple([Discrete(2), MultiDiscrete([2, 3])])})
+LSTM = {"use_lstm": True, "lstm_cell_size": 8}
+FILTERS = {"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1, "valid"]]}
+
+
+def _base(config, obs, action):
+    return config.environment(SpaceEnv, env_config={"obs": obs, "action": action}).env_runners(num_env_runners=0)
+
+
+def new(kind=PPOConfig, obs=VECTOR, action=CHOICE, steps=list, module=None, after=list, model=(), **settings):
+    def build():
+        config = _base(kind(), obs, action).update_from_dict(settings).debugging(seed=1)
+        config.env_runners(
+            env_to_module_connector=lambda env, spaces, device: steps(),
+            module_to_env_connector=lambda env, spaces: after(),
+        )
+        spec = {"rl_module_spec": RLModuleSpec(module_class=module)} if module else {}
+        return config.rl_module(model_config={"fcnet_hiddens": [16, 16], **dict(model)}, **spec)
+
+    return build
+
+
+def old(kind=PPOConfig, obs=VECTOR, action=CHOICE, model=(), **settings):
+    def build():
+        config = kind().api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+        config = _base(config, obs, action).debugging(seed=1)
+        vars(config).update(copy.deepcopy(settings))
+        config.training(train_batch_size=20, minibatch_size=20)
+        config.model.update({"fcnet_hiddens": [16, 16], **dict(model)})
+        return config.env_runners(batch_mode="complete_episodes", explore=False, rollout_fragment_length=20).resources(
+            num_gpus=0
+        )
+
+    return build
+
+
+def team(by_agent_filter=True, model=()):
+    def build():
+        config = PPOConfig().environment(TeamEnv).env_runners(num_env_runners=0).debugging(seed=1)
+        if by_agent_filter:
+            config.env_runners(env_to_module_connector=lambda env, spaces, device: MeanStdFilter(multi_agent=True))
+        config.multi_agent(policies={"scout", "carrier"}, policy_mapping_fn=lambda agent, *_, **__: agent.split("_")[0])
+        return config.rl_module(model_config={"fcnet_hiddens": [16], **dict(model)})
+
+    return build
+
+
+def previous(actions=1, rewards=1):
+    return [PrevActionsPrevRewards(n_prev_actions=actions, n_prev_rewards=rewards), FlattenObservations()]
+
+
+BUFFER = {"replay_buffer_config": {"type": "MultiAgentReplayBuffer", "capacity": 100, "replay_sequence_length": 1}}
+
+BUILT_IN = {
+    "ppo": new(),
+    "box": new(action=LEVERS),
+    "clipped": new(action=LEVERS, normalize_actions=False, clip_actions=True),
+    "unbounded": new(action=Box(-np.inf, np.inf, (2,)), clip_actions=True),
+    "filtered": new(action=LEVERS, steps=lambda: [MeanStdFilter(clip_by_value=1.5)]),
+    "narrow": new(obs=Box(1e7, 1e7 + 1, (3,), np.float64), action=LEVERS, steps=lambda: [MeanStdFilter()]),
+    "nested": new(obs=NESTED, action=NESTED_ACTION, steps=lambda: [FlattenObservations(), MeanStdFilter()]),
+    "discrete_obs": new(obs=Discrete(5), action=MultiDiscrete([3, 2]), steps=lambda: [FlattenObservations()]),
+    "free_log_std": new(action=LEVERS, model={"free_log_std": True, "log_std_clip_param": 0.2}),
+    "options": new(
+        model={
+            "fcnet_activation": torch.nn.GELU,
+            "fcnet_use_layernorm": True,
+            "fcnet_kernel_initializer": torch.nn.init.orthogonal_,
+            "head_fcnet_hiddens": [8],
+            "head_fcnet_activation": "swish",
+            "vf_share_layers": False,
+        }
+    ),
+    "cnn": new(obs=IMAGE, model=FILTERS),
+    "frames": new(obs=IMAGE, steps=lambda: [FrameStackingEnvToModule(num_frames=3)]),
+    "lstm": new(action=LEVERS, model=LSTM, steps=lambda: [MeanStdFilter()]),
+    "lstm_cnn": new(obs=IMAGE, model={**LSTM, **FILTERS}),
+    "lstm_previous": new(model={**LSTM, "vf_share_layers": False}, steps=previous),
+    "history": new(steps=lambda: [MeanStdFilter(), *previous(3, 2)]),
+    "appo": new(APPOConfig, action=LEVERS, model=LSTM, num_learners=0),
+    "impala": new(IMPALAConfig, action=MultiDiscrete([3, 2]), num_learners=0),
+    "marwil": new(MARWILConfig, action=LEVERS),
+    "bc": new(BCConfig, model=LSTM),
+    "cql": new(CQLConfig, action=LEVERS, lr=None),
+    "dqn": new(DQNConfig),
+    "dqn_atoms": new(DQNConfig, num_atoms=5),
+    "dqn_lstm": new(DQNConfig, dueling=False, model=LSTM),
+    "sac": new(SACConfig, action=LEVERS),
+    "sac_discrete": new(SACConfig, twin_q=False),
+    "old_ppo": old(action=LEVERS, observation_filter="MeanStdFilter", model={"free_log_std": True}),
+    "old_nested": old(obs=Dict({"z": Discrete(3, start=1), "a": VECTOR}), action=NESTED_ACTION),
+    "old_complex": old(obs=Tuple([Box(-1, 1, (2, 2)), VECTOR]), observation_filter="MeanStdFilter"),
+    "old_ram": old(obs=Box(0, 255, (128,), np.uint8)),
+    "old_cnn": old(obs=Box(0, 255, (10, 10, 1), np.uint8), model={"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1]]}),
+    "old_lstm": old(
+        action=LEVERS, clip_rewards=0.5, model={**LSTM, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+    ),
+    "old_lstm_discrete": old(action=PLAIN_CHOICE, model={**LSTM, "lstm_use_prev_action": True}),
+    "old_appo": old(APPOConfig),
+    "old_impala": old(IMPALAConfig),
+    "old_dqn": old(DQNConfig, hiddens=[8], **BUFFER),
+    "old_dqn_atoms": old(DQNConfig, hiddens=[8], num_atoms=5, **BUFFER),
+    "old_sac": old(SACConfig, action=LEVERS, **BUFFER),
+}
+TEAMS = {"team": team(), "team_lstm": team(False, LSTM)}
+USER_CODE = {
+    "user_module": new(module=user.Linear),
+    "user_branching": new(module=user.Branching),
+    "user_recurrent": new(module=user.Recurrent),
+    "user_switches": new(module=user.Switches, action=MultiBinary(3)),
+    "user_connector": new(steps=lambda: [user.Squares(), MeanStdFilter()]),
+    "user_history": new(action=LEVERS, steps=lambda: [user.AddsLastStep(), MeanStdFilter()]),
+    "user_action": new(action=LEVERS, after=lambda: [user.HalvesActions()]),
+}
+RECIPES = {
+    **BUILT_IN,
+    **TEAMS,
+    **USER_CODE,
+    "user_counting": new(steps=lambda: [user.Counts()]),
+    "cartpole": lambda: PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0),
+}
