@@ -103,7 +103,7 @@ def examples(space: Space, name: str, rows: int, rng: np.random.Generator) -> Ar
             centre = np.clip(np.zeros(part.shape), part.low, part.high)
             values = rng.uniform(np.maximum(part.low, centre - 2), np.minimum(part.high, centre + 2), shape)
         else:
-            sizes = np.reshape(categories(part), part.shape) if categories(part) else 2
+            sizes = np.reshape(counts, part.shape) if (counts := categories(part)) else 2
             values = rng.integers(0, sizes, shape) + getattr(part, "start", 0)
         batch[leaf.name] = values.astype(part.dtype)
     return batch

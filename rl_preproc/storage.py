@@ -28,7 +28,7 @@ class Location:
         """Resolve a path, a URI, or an object with a `path` such as a Ray `Checkpoint`."""
         if isinstance(source, Location):
             return source
-        if isinstance(source, os.PathLike):
+        if isinstance(source, os.PathLike) and not hasattr(source, "filesystem"):
             source = os.fspath(source)
         if isinstance(source, str) and "://" in source:
             try:

@@ -36,6 +36,8 @@ class PolicyTorchTrainer(TorchTrainer):
         **trainer_arguments: Those of `TorchTrainer`.
     """
 
+    datasets: dict[str, Any]
+
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],
@@ -52,7 +54,7 @@ class PolicyTorchTrainer(TorchTrainer):
         self.preprocessor, self.stream, self.check_resources = preprocessor, stream, check_resources
 
     def fit(self) -> Any:
-        sources: dict[str, Any] = self.datasets
+        sources = self.datasets
         workers = self.scaling_config.num_workers
         fewest, most = workers if isinstance(workers, tuple) else (workers, workers)
         try:

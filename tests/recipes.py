@@ -79,7 +79,7 @@ def previous(actions=1, rewards=1):
     return [PrevActionsPrevRewards(n_prev_actions=actions, n_prev_rewards=rewards), FlattenObservations()]
 
 
-BUFFER = {"replay_buffer_config": {"type": "MultiAgentReplayBuffer", "capacity": 100, "replay_sequence_length": 1}}
+BUFFER = {"replay_buffer_config": {"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True}}
 
 BUILT_IN = {
     "ppo": new(),

@@ -4,8 +4,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import click
@@ -102,7 +102,8 @@ class Command(click.Command):
     """A command with the loop's options, which prints the package's errors without a traceback."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs, context_settings={"show_default": True})
+        super().__init__(*args, **kwargs)
+        self.context_settings["show_default"] = True
         self.params += [
             click.Option(["--output"], help="A folder or URI; an earlier run in it is resumed.", required=True),
             click.Option(["--epochs"], default=5, type=click.IntRange(1)),

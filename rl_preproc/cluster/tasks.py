@@ -8,17 +8,18 @@ from typing import Any
 import ray
 
 from rl_preproc.cluster.broadcast import Handle
-from rl_preproc.cluster.failures import MAX_RETRIES, own_errors
+from rl_preproc.cluster.failures import bounded_attempts, own_errors
 
 
 def _call(work: Handle[Callable[[Any], Any]], item: Any) -> Any:
-    return work.get()(item)
+    with bounded_attempts():
+        return work.get()(item)
 
 
 def run_tasks(work: Callable[[Any], Any], items: Sequence[Any], at_once: int, **resources: float) -> Iterator[Any]:
     """Yield results as they come. `work` goes to each node once, and must be safe to repeat."""
     # "DEFAULT" leaves a calling Train worker's placement group, which has no room. GPU workers are kept warm.
-    task = ray.remote(max_retries=MAX_RETRIES, max_calls=0, scheduling_strategy="DEFAULT", **resources)(_call)
+    task = ray.remote(max_retries=-1, max_calls=0, scheduling_strategy="DEFAULT", **resources)(_call)
     handle, waiting, running = Handle(work), list(reversed(items)), list[Any]()
     try:
         while waiting or running:

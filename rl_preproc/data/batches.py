@@ -50,7 +50,7 @@ def to_arrow(values: Any) -> Any:
         values = np.asarray(values)
         if values.dtype != object:
             return arrays.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
-    first = next((row for row in values if row is not None), None)
+    first: Any = next((row for row in values if row is not None), None)
     if isinstance(first, Mapping):
         keys = dict.fromkeys(key for row in values for key in row or ())
         return to_arrow({key: [row and row.get(key) for row in values] for key in keys})

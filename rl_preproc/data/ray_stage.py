@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import ray
 
 from rl_preproc.cluster import capacity
 from rl_preproc.cluster.broadcast import Broadcast, Handle
-from rl_preproc.cluster.failures import MAX_RETRIES
+from rl_preproc.cluster.failures import bounded_attempts
 from rl_preproc.data.episodes import buckets
 from rl_preproc.data.stage import Stage
 
@@ -31,7 +30,7 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
     if stage.has_memory:
         ds = _whole_episodes(ds, stage)
     else:
-        ds = ds.repartition(target_num_rows_per_block=batch_size or stage.task_rows * (16 if num_gpus else 1))
+        ds = ds.repartition(target_num_rows_per_block=batch_size or _block_rows(ds, stage, num_gpus))
     if not num_gpus:
         # Tasks give their CPU back after each block, whereas a pool of actors can starve its own read.
         return map_tables(ds, apply_policy, fn_args=(handle,), compute=ray.data.TaskPoolStrategy(size=size), **options)
@@ -48,23 +47,23 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
     )
 
 
+def _block_rows(ds: ray.data.Dataset, stage: Stage, num_gpus: float) -> int:
+    rows = stage.task_rows * (16 if num_gpus else 1)
+    if isinstance(ds, ray.data.dataset.MaterializedDataset):  # Only then is counting free.
+        share = -(-ds.count() // max(int(ray.cluster_resources().get("CPU", 1)), 1))
+        return min(rows, max(share, rows // 16))
+    return rows
+
+
 def map_tables(ds: ray.data.Dataset, function: Any, **options: Any) -> ray.data.Dataset:
-    """`map_batches` on whole Arrow blocks, with bounded retries."""
-    retries = "max_task_retries" if isinstance(function, type) else "max_retries"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # Retries have no named argument.
-        return ds.map_batches(
-            function,
-            batch_size=None,
-            batch_format="pyarrow",
-            zero_copy_batch=True,
-            **{retries: MAX_RETRIES},
-            **options,
-        )
+    ds = ds.map_batches(function, batch_size=None, batch_format="pyarrow", zero_copy_batch=True, **options)
+    ds.context.raise_original_map_exception = True  # Else an InputError arrives as a UserCodeException.
+    return ds
 
 
 def apply_policy(table: pa.Table, handle: Handle[Stage]) -> pa.Table:
-    return handle.get()(table.drop_columns([_BUCKET] if _BUCKET in table.column_names else []))
+    with bounded_attempts():
+        return handle.get()(table.drop_columns([_BUCKET] if _BUCKET in table.column_names else []))
 
 
 class ApplyPolicy:

@@ -27,7 +27,7 @@ def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
     try:
         with closing(gym.make(env, disable_env_checker=True, **options)) as first:
             # The spec also works on workers, where the id may not be registered.
-            return functools.partial(gym.make, first.spec, disable_env_checker=True)
+            return functools.partial(gym.make, first.spec or env, disable_env_checker=True)
     except (gym.error.Error, ImportError, TypeError) as error:
         raise InputError(f"cannot make the env {env!r}: {error} Pass a gymnasium id or a factory.") from error
 

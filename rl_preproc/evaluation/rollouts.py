@@ -10,6 +10,7 @@ import ray.data
 
 from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.capacity import GPU_SHARE
+from rl_preproc.cluster.failures import bounded_attempts
 from rl_preproc.data.arrays import ColumnFormat
 from rl_preproc.data.ray_stage import map_tables
 from rl_preproc.errors import InputError
@@ -47,7 +48,9 @@ def play_episodes(numbers: pa.Table, handle: Handle[Player], parts: list[range])
         "obs": ColumnFormat([program.observation_space for program in programs]),
         "action": ColumnFormat([program.action_space for program in programs]),
     }
-    for episode in (one for number in numbers["id"].to_pylist() for one in player.play(parts[number])):
+    with bounded_attempts():
+        played = [one for number in numbers["id"].to_pylist() for one in player.play(parts[number])]
+    for episode in played:
         for agent, steps in (episode.agents or {None: episode}).items():
             program, count = player.programs[agent], len(steps.actions)
             columns: dict[str, Any] = {"episode_id": np.full(count, episode.index), "t": np.arange(count)}

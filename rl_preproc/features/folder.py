@@ -164,7 +164,9 @@ class Folder:
 
     def tidy(self) -> None:
         if not self._rivals():
-            (self.root / _STAGING).delete()
+            drafts = [name for name in self._names() if name.startswith((f".{MANIFEST}.", f".{_BARRIER}."))]
+            for name in (*drafts, _STAGING):
+                (self.root / name).delete()
 
     def abandon(self) -> None:
         """Drop the work of a job that cannot succeed as it is, so that the mended one finds a free folder."""

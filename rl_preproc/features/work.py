@@ -51,13 +51,11 @@ class Worker:
 
     def apply(self, table: pa.Table) -> pa.Table:
         result = self.stage(table)
-        settings = self.stage.settings
-        for name in (*settings.obs_columns, settings.action_column):
-            # Numbers that a CSV cell holds as text go out as lists, which Ray Train turns into tensors.
-            if name and arrays.is_text(table[name].type) and len(settings.obs_columns) == 1:
-                result = result.set_column(
-                    table.column_names.index(name), name, arrays.parse_lists(arrays.plain(table[name]))
-                )
+        name, *others = self.stage.settings.obs_columns
+        if not others and arrays.is_text(table[name].type):
+            # Observations that a cell holds as text go out as lists, which Ray Train turns into tensors.
+            lists = arrays.parse_lists(arrays.plain(table[name]))
+            return result.set_column(table.column_names.index(name), name, lists)
         return result
 
     def _read(self, piece: Piece) -> Iterator[pa.Table]:

@@ -19,7 +19,7 @@ from rl_preproc.spaces import Arrays, map_leaves, unbounded
 
 _TOLERANCE = 1e-4
 # Values in a tile's widest layer: a layer's input and output then stay in a core's cache.
-_TILE_VALUES = 2**16
+_TILE_VALUES = 2**17
 
 
 def compile_program(graph: Graph, outputs: tuple[str, ...], device: str) -> Program:

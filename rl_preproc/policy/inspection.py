@@ -30,7 +30,7 @@ def inspect_checkpoint(source: Any) -> dict[str, Any]:
 
 def _served(reader: Reader, module_id: str) -> list[Description]:
     """The module with each agent whose spaces fit it."""
-    policies = [reader.describe(module_id, agent) for agent in reader.agent_ids or [None]]
+    policies = [reader.describe(module_id, agent) for agent in reader.agent_ids] or [reader.describe(module_id, None)]
     return [one for one in policies if len(policies) > 1 and fits(one)] or policies
 
 

@@ -58,7 +58,9 @@ class CsvSource(Source):
             column_names=self._names,
             encoding=self.options.encoding,
         )
-        parsing = pyarrow.csv.ParseOptions(layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged)
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+        )
         as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._names, pa.string()))
         try:
             with self.open() as stream:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.models.catalog import MODEL_DEFAULTS, ModelCatalog
 from ray.rllib.models.torch.misc import AppendBiasLayer
@@ -44,9 +43,9 @@ class OldStackNetwork(Network):
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
         self.settings, self.action_space = copy.deepcopy(policy.network.settings), policy.action_space
-        self.space: Any = copy.deepcopy(policy.network_space)
+        self.space = copy.deepcopy(policy.network_space)
         if any(part.name == "ObsPreprocessor" for part in policy.observation_steps):
-            self.space.original_space = self.settings["raw_space"]
+            vars(self.space)["original_space"] = self.settings["raw_space"]
         self.config = {**MODEL_DEFAULTS, **self.settings["model"]}
         self.module = OldStackModule(observation_space=self.space, action_space=self.action_space, model_config={})
         self.module.act = self.forward

@@ -48,7 +48,8 @@ class _Scaler(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # Only the subtraction needs float64: it is what keeps a small spread around a large mean.
-        x = (x.double() - self.mean).float() * self.scale
+        x = x.double() - self.mean
+        x = (x.float() if self.dtype.is_floating_point else x) * self.scale
         if self.clip:
             x = x.clamp(-self.clip, self.clip)
         # RLlib casts back to the observation's type, which truncates integers.

@@ -1,0 +1,98 @@
+"""`PolicyPreprocessor.transform` on a real Ray."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray
+import torch
+from ray.data.preprocessors import Chain, Concatenator, StandardScaler
+from rllib_oracle import LOGGED, assert_matches
+from spies import random_table, spied
+
+from rl_preproc import InputError, PolicyPreprocessor, SchedulingError
+
+
+def test_it_works_in_a_chain(case, ray2):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 4)), columns=list("abcd"))
+    pre = PolicyPreprocessor(case("ppo").path, outputs=["value"])
+    chain = Chain(Concatenator(list("abcd"), "obs"), pre, StandardScaler(["policy_value"]))
+    found = chain.fit_transform(ray.data.from_pandas(frame)).to_pandas()
+    values = pre.policy.predict(np.stack(found["obs"]), "value")["value"]
+    np.testing.assert_allclose(found["policy_value"].astype(float), (values - values.mean()) / values.std(), atol=1e-4)
+    assert "policy_value" in chain.transform_batch(frame)
+
+
+def test_one_block_is_shared_out_and_each_worker_unpacks_the_policy_once(case, ray2, tmp_path):
+    pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path, pause=0.3)
+    ds = ray.data.from_arrow(random_table(40_000))
+    for _ in range(2):
+        assert pre.transform(ds, batch_size=4000).count() == 40_000
+    assert pre.broadcast.handle() is pre.broadcast.handle()
+    assert len(list(tmp_path.glob("rows-*"))) >= 2
+    assert {file.read_text() for file in tmp_path.glob("unpacked-*")} == {"."}
+    assert pre.transform(ds).materialize().num_blocks() >= 2
+
+
+def test_a_wrong_schema_fails_on_the_driver(case, ray2, tmp_path):
+    pq.write_table(random_table(9, width=5), tmp_path / "wide.parquet")
+    ds = ray.data.read_parquet(tmp_path)
+    with pytest.raises(InputError, match="5 values a row"):
+        PolicyPreprocessor(case("ppo").path).transform(ds)
+    with pytest.raises(InputError, match="no column 'state'"):
+        PolicyPreprocessor(case("ppo").path, "state").transform(ds)
+
+
+def test_a_bad_row_fails_the_job_with_the_packages_error(case, ray2):
+    ds = ray.data.from_arrow(pa.table({"obs": [[0.0] * 4, [np.nan] * 4]}))
+    with pytest.raises(InputError, match="column 'obs' has a null, NaN"):
+        PolicyPreprocessor(case("ppo").path).transform(ds).materialize()
+
+
+def test_samples_do_not_depend_on_blocks(case, ray2):
+    table = random_table(5000).append_column("note", [["a", "b"] * 2500])
+    pre = PolicyPreprocessor(case("ppo").path, outputs="sampled_action", seed=3)
+    found = pre.transform(ray.data.from_arrow(table), batch_size=700).take_batch(9999, batch_format="pyarrow")
+    expected = pre.transform_batch(table.to_pandas())["policy_sampled_action"]
+    assert found.sort_by("id")["policy_sampled_action"].to_pylist() == expected.tolist()
+
+
+def test_a_batch_that_always_kills_its_worker_ends_in_an_error(case, ray2, tmp_path):
+    pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path, kills=99)
+    with pytest.raises(SchedulingError, match="killed its worker 4 times"):
+        pre.transform(ray.data.from_arrow(random_table(9))).materialize()
+
+
+def test_a_killed_worker_changes_nothing(case, ray2, tmp_path):
+    golden = case("lstm_previous").golden
+    pre = PolicyPreprocessor(case("lstm_previous").path, outputs=["sampled_action"], **LOGGED)
+    expected = pre.transform_batch(golden)
+    found = spied(pre, tmp_path, kills=2).transform(ray.data.from_arrow(golden)).take_batch(999, batch_format="pyarrow")
+    assert len(list(tmp_path.glob("killed-*"))) == 2
+    assert found.sort_by([("episode_id", "ascending"), ("t", "ascending")]) == expected
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_gpu_where_there_is_none_is_refused(case, ray2):
+    pre = PolicyPreprocessor(case("ppo").path, device="cuda")
+    with pytest.raises(SchedulingError, match=r"needs 0.25 GPU.*has 0"):
+        pre.transform(ray.data.from_arrow(random_table(9)))
+    with pytest.raises(InputError, match="no GPU"):
+        pre.transform_batch(random_table(9))
+
+
+def test_it_outlives_its_checkpoint_a_pickle_and_a_restart_of_ray_on_one_cpu(case, start_ray, tmp_path):
+    golden = case("lstm").golden
+    folder = Path(shutil.copytree(case("lstm").path, tmp_path / "checkpoint"))
+    pre = PolicyPreprocessor(folder, outputs=["action", "dist_inputs", "value"], **LOGGED)
+    shutil.rmtree(folder)
+    start_ray(2)
+    pre.transform(ray.data.from_arrow(golden))
+    assert_matches(pickle.loads(pickle.dumps(pre)).transform_batch(golden))
+    start_ray(1)
+    assert_matches(pre.transform(ray.data.from_arrow(golden)).take_batch(999, batch_format="pyarrow"))
