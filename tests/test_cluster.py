@@ -34,9 +34,9 @@ def nodes(case):
     ray.shutdown()
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     try:
+        ray.init(cluster.address, log_to_driver=False)  # Before the others exist, so the driver is on the head.
         for _ in range(2):
             cluster.add_node(num_cpus=1)
-        ray.init(cluster.address, log_to_driver=False)
         yield cluster
     finally:
         ray.shutdown()
@@ -94,14 +94,16 @@ def autoscaling(case, tmp_path):
     """Ray's fake autoscaler. Ray's own helper for it would stop every Ray on the machine."""
     case("ppo")
     ray.shutdown()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     config = {
         "cluster_name": "fake",
         "max_workers": 1,
         "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True,
-                     "disable_launch_config_check": True},
-        "head_node_type": "head",
+                     "disable_launch_config_check": True, "gcs_address": f"127.0.0.1:{port}"},
+        "head_node_type": "ray.head.default",
         "available_node_types": {
-            "head": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
             "worker": {"resources": {"CPU": 2}, "node_config": {}, "min_workers": 0, "max_workers": 1},
         },
         "auth": {}, "upscaling_speed": 1.0, "idle_timeout_minutes": 5, "docker": {}, "file_mounts": {},
@@ -110,11 +112,10 @@ def autoscaling(case, tmp_path):
         "head_start_ray_commands": [], "worker_start_ray_commands": [],
     }  # fmt: skip
     (tmp_path / "cluster.json").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--num-cpus=1", f"--port={port}"]
     start += ["--include-dashboard=false", f"--autoscaling-config={tmp_path / 'cluster.json'}"]
     settings = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "PYTHONUNBUFFERED": "1"}
+    settings["RAY_TMPDIR"] = os.environ["RAY_TMPDIR"] + "/a"  # Or later tests would look for this cluster.
     with subprocess.Popen(start, env={**os.environ, **settings}, stdout=subprocess.PIPE, text=True) as head:
         try:
             assert any("--block" in line for line in head.stdout)
