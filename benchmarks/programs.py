@@ -38,7 +38,7 @@ def _staged_by_hand(checkpoint, source):
 
         return by_hand.arrow_stage(table, checkpoint)
 
-    ds = ray.data.read_parquet(source).repartition(target_num_rows_per_block=250_000)
+    ds = ray.data.read_parquet(source).repartition(target_num_rows_per_block=1_000_000)
     return ds.map_batches(stage, batch_format="pyarrow", batch_size=None, zero_copy_batch=True)
 
 

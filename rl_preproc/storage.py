@@ -37,7 +37,10 @@ class Location:
                 raise InputError(f"cannot open the URI {source.partition('?')[0]}: {error}") from error
             return cls(fs, path.rstrip("/"))
         if isinstance(source, str):
-            return cls(pafs.LocalFileSystem(), Path(source).expanduser().resolve().as_posix())
+            local = Path(source).expanduser()
+            # A linked file keeps its own name, which tells its format.
+            local = local.parent.resolve() / local.name if local.is_file() else local.resolve()
+            return cls(pafs.LocalFileSystem(), local.as_posix())
         # Algorithm.save returns a result that wraps the checkpoint.
         source = getattr(source, "checkpoint", None) or source
         path, fs = getattr(source, "path", None), getattr(source, "filesystem", None)

@@ -11,12 +11,14 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.iql import IQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 from toy_envs import SpaceEnv, TeamEnv
 
 VECTOR = Box(-3, 3, (4,))
@@ -112,6 +114,7 @@ BUILT_IN = {
     "marwil": new(MARWILConfig, action=LEVERS),
     "bc": new(BCConfig, model=LSTM),
     "cql": new(CQLConfig, action=LEVERS, lr=None),
+    "iql": new(IQLConfig, action=LEVERS, lr=None),
     "dqn": new(DQNConfig),
     "dqn_atoms": new(DQNConfig, num_atoms=5),
     "dqn_lstm": new(DQNConfig, dueling=False, model=LSTM),
@@ -119,6 +122,7 @@ BUILT_IN = {
     "sac_discrete": new(SACConfig, twin_q=False),
     "old_ppo": old(action=LEVERS, observation_filter="MeanStdFilter", model={"free_log_std": True}),
     "old_nested": old(obs=Dict({"z": Discrete(3, start=1), "a": VECTOR}), action=NESTED_ACTION),
+    "old_unsorted": old(obs=Dict([("z", VECTOR), ("a", VECTOR)])),
     "old_complex": old(obs=Tuple([Box(-1, 1, (2, 2)), VECTOR]), observation_filter="MeanStdFilter"),
     "old_ram": old(obs=Box(0, 255, (128,), np.uint8)),
     "old_cnn": old(obs=Box(0, 255, (10, 10, 1), np.uint8), model={"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1]]}),
@@ -137,6 +141,10 @@ USER_CODE = {
     "user_module": new(module=user.Linear),
     "user_branching": new(module=user.Branching),
     "user_recurrent": new(module=user.Recurrent),
+    "user_masking": new(
+        obs=Dict({"action_mask": Box(0.1, 1, (3,)), "observations": VECTOR}), module=ActionMaskingTorchRLModule
+    ),
+    "user_team_action": lambda: team()().env_runners(module_to_env_connector=lambda env, spaces: user.HalvesActions()),
     "user_switches": new(module=user.Switches, action=MultiBinary(3)),
     "user_connector": new(steps=lambda: [user.Squares(), MeanStdFilter()]),
     "user_history": new(action=LEVERS, steps=lambda: [user.AddsLastStep(), MeanStdFilter()]),
@@ -147,5 +155,6 @@ RECIPES = {
     **TEAMS,
     **USER_CODE,
     "user_counting": new(steps=lambda: [user.Counts()]),
+    "user_unsaved": new(steps=lambda: [user.InheritsScale(scale=0.1)]),
     "cartpole": lambda: PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0),
 }

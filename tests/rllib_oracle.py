@@ -1,5 +1,6 @@
 """Save a checkpoint with RLlib, and note what RLlib's own runner does with it."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def _cell(value):
 
 
 def record(config, folder):
-    offline = type(config).__name__ in ("BCConfig", "MARWILConfig", "CQLConfig")
+    offline = type(config).__name__ in ("BCConfig", "MARWILConfig", "CQLConfig", "IQLConfig")
     if offline:
         pq.write_table(pa.table({"obs": [[0.0]]}), folder / "unused.parquet")
         env = config.env(config.env_config)
@@ -79,7 +80,7 @@ def _new_stack(algo, runner, path):
         module, forward = learner["default_policy"], runner.module.forward_inference
 
         def noted(batch):
-            result = forward(batch)
+            result = forward(copy.deepcopy(batch))
             found = {key: result[key] for key in ("action_dist_inputs",) if key in result}
             if hasattr(module, "compute_values") and type(algo).__name__ != "BC":
                 found["value"] = module.compute_values(batch)

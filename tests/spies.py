@@ -25,10 +25,11 @@ def die(folder, times):
 
 
 class Spy:
-    thread_safe = False
-
     def __init__(self, runner, folder, pause, kills):
         self.runner, self.folder, self.pause, self.kills = runner, Path(folder), pause, kills
+
+    def lanes(self):
+        return 1
 
     def _note(self, what, text):
         with (self.folder / f"{what}-{os.getpid()}").open("a") as file:
@@ -40,6 +41,9 @@ class Spy:
 
     def __call__(self, feed):
         die(self.folder, self.kills)
+        deadline = time.monotonic() + 60
+        while self.pause and len(list(self.folder.glob("unpacked-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)  # Until a second worker is at it too.
         time.sleep(self.pause)
         self._note("rows", f"{len(feed['obs'])} ")
         return self.runner(feed)

@@ -17,7 +17,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs(page, case, ray2, tmp_path, monkeypatch):
+def test_a_pages_code_runs(page, case, start_ray, tmp_path, monkeypatch):
     for folder, name in {
         "ppo": "cartpole",
         "lstm": "lstm_previous",
@@ -29,6 +29,8 @@ def test_a_pages_code_runs(page, case, ray2, tmp_path, monkeypatch):
     for folder, name in {"logs": "lstm_previous", "team_logs": "team"}.items():
         pq.write_to_dataset(case(name).golden, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
+    if "import ray" in page.read_text("utf-8") or "rollouts" in page.read_text("utf-8"):
+        start_ray(2, namespace="docs")  # A new one, whose workers resolve relative paths here.
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         if language == "python":
             exec(code, {"__name__": "__main__"})

@@ -21,8 +21,9 @@ from commands import COMMAND, command, run
 from moto.server import ThreadedMotoServer
 from spies import random_table
 
-from rl_preproc import OutputError, Policy, generate_features
+from rl_preproc import InputError, OutputError, Policy, generate_features
 from rl_preproc.features.folder import Folder
+from rl_preproc.features.readers.parquet import ParquetSource
 from rl_preproc.storage import Location
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
@@ -90,11 +91,11 @@ def test_a_finished_job_stays_and_a_different_one_needs_overwrite(job, case, tmp
 
 
 def test_other_peoples_tables_are_never_mixed_in_or_deleted(job, tmp_path):
-    (tmp_path / "out").mkdir()
-    pq.write_table(random_table(1), tmp_path / "out/part-00000.parquet")
+    (tmp_path / "out/day=1").mkdir(parents=True)
+    pq.write_table(random_table(1), tmp_path / "out/day=1/part-00000.parquet")
     with pytest.raises(OutputError, match=r"part-00000\.parquet"):
         job(overwrite=True)
-    assert os.listdir(tmp_path / "out") == ["part-00000.parquet"]
+    assert os.listdir(tmp_path / "out") == ["day=1"]
 
 
 def test_a_lost_part_is_made_again(job):
@@ -160,6 +161,23 @@ def test_a_full_disk_is_an_error_and_the_job_resumes(job, tmp_path, monkeypatch)
     with pytest.raises(OutputError, match="another job, running or unfinished"):
         job(prefix="other_")
     assert job().new_rows == 40
+    assert_each_row_once(tmp_path / "out", 100)
+
+
+@pytest.mark.parametrize(("unit", "redone"), [(20, 40), (25, 100)], ids=["same plan", "another release's plan"])
+def test_a_failed_read_keeps_the_parts_that_still_fit(job, tmp_path, monkeypatch, unit, redone):
+    reads, read = itertools.count(), ParquetSource.read
+
+    def flaky(*args):
+        if next(reads) == 3:
+            raise TimeoutError
+        return read(*args)
+
+    monkeypatch.setattr(ParquetSource, "read", flaky)
+    with pytest.raises(InputError, match="TimeoutError"):
+        job()
+    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", unit)
+    assert job().new_rows == redone
     assert_each_row_once(tmp_path / "out", 100)
 
 

@@ -136,6 +136,10 @@ def test_a_list_in_a_cell_comes_out_as_a_list(features, policy):
     assert table["obs"].to_pylist() == OBS
 
 
+def test_a_long_cell_is_no_obstacle(features, policy):
+    assert_values(features({"x.csv": pd.DataFrame({"obs": OBS, "note": "x" * 200_000}).to_csv()}), policy)
+
+
 def test_json_lines_keep_their_text_and_their_late_fields(features, policy):
     rows = [{"obs": obs, "day": "2027-01-02", "infos": {}} for obs in OBS]
     rows[2]["late"] = {"id": "007"}
@@ -148,7 +152,15 @@ def test_json_lines_keep_their_text_and_their_late_fields(features, policy):
 def test_parquet_keeps_folder_columns_and_sheds_rays_types(features, policy):
     obs = ArrowTensorArray.from_numpy(np.float32(OBS))
     files = {"day=01/a.parquet": pa.table({"obs": obs[:2]}), "day=02/a.parquet": pa.table({"obs": obs[2:], "x": [1]})}
-    table = features({**files, "_SUCCESS": b"", "README.md": b"hello"})
+    table = features(
+        {
+            **files,
+            "_SUCCESS": b"",
+            "README.md": b"hello",
+            "done/_manifest.json": "{}",
+            "done/a.parquet": pa.table({"obs": OBS}),
+        }
+    )
     assert_values(table, policy)
     assert table.select(["day", "x"]).to_pydict() == {"day": ["01", "01", "02"], "x": [None, None, 1]}
     assert table["obs"].type == pa.fixed_shape_tensor(pa.float32(), [4])
@@ -179,6 +191,8 @@ def test_episodes_may_lie_across_files(features, case, name, monkeypatch):
     monkeypatch.setattr("rl_preproc.features.job._DEALT_ROWS", 20)
     monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
     golden = case(name).golden
+    uuids = pa.array([episode.to_bytes(16, "big") for episode in golden["episode_id"].to_pylist()], pa.uuid())
+    golden = golden.set_column(0, "episode_id", uuids)
     files = {f"{i}.parquet": golden.take(np.arange(i, len(golden), 3)[::-1]) for i in range(3)}
     agents = {"agent_column": "agent_id"} if "team" in name else {}
     outputs = ["action"] if agents else ["action", "dist_inputs", "value"]

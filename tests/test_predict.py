@@ -68,6 +68,13 @@ def test_a_sample_depends_on_the_seed_and_the_row_alone(case):
     assert (policy.predict(obs, "sampled_action", seed=1)["sampled_action"] != whole).mean() > 0.2
 
 
+def test_a_list_is_rows_and_a_tuple_is_parts(case):
+    policy = Policy.from_checkpoint(case("old_complex").path)
+    parts = rows_of(policy.observation_space, 2)
+    rows = [list(row) for row in zip(*parts)]
+    assert policy.predict(rows, "value")["value"].tolist() == policy.predict(parts, "value")["value"].tolist()
+
+
 def test_only_what_was_asked_for_is_compiled(case):
     policy = Policy.from_checkpoint(case("options").path)
     assert b"critic_encoder" not in policy.program("action").runner.model

@@ -81,6 +81,15 @@ def test_a_pruned_and_interrupted_run_gives_what_is_whole(moved):
     assert scores(moved) == [(2, 4), (1, 6)]
 
 
+def test_an_iteration_that_ran_twice_gives_each_checkpoint_its_own_result(moved):
+    trial = min(moved.glob("PPO_*"))
+    shutil.copytree(trial / "checkpoint_000001", trial / "checkpoint_000003")
+    with (trial / "result.json").open("a") as log:
+        log.write('{"training_iteration": 4, "mine": {"score": 3}}\n')
+    found = {Path(one.path).name[-1]: one.score for one in rank_checkpoints(trial, METRIC)}
+    assert found == {"0": 5, "1": 8, "2": 1, "3": 3}
+
+
 def test_what_cannot_be_ranked_says_why(moved, tmp_path):
     with pytest.raises(InputError, match="nearest keys are: mine/score"):
         best_checkpoint(moved, "score")

@@ -274,9 +274,22 @@ def test_a_class_pickled_by_value_runs_unless_another_python_compiled_it(case, c
     assert acts_as_in_rllib(folder, case("user_module"), trust_code=True, classes={"Local": user_classes.Linear})
 
 
-def test_a_connector_that_changes_as_it_runs_is_refused(case):
-    with pytest.raises(UnsupportedError, match="Counts gave two answers"):
-        Policy.from_checkpoint(case("user_counting").path, trust_code=True)
+@pytest.mark.parametrize(("name", "cause"), [("user_counting", "two answers"), ("user_unsaved", "argument 'scale'")])
+def test_a_connector_that_cannot_be_reproduced_is_refused(case, name, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        Policy.from_checkpoint(case(name).path, trust_code=True)
+
+
+def test_old_stack_agents_are_not_guessed(copy_of):
+    folder = copy_of("old_appo")
+    shutil.copytree(folder / "policies/default_policy", folder / "policies/other")
+    mapping = {"policy_mapping_fn": lambda agent, *_: "other" if agent == 0 else "default_policy"}
+    rewrite(folder / "algorithm_state.pkl", lambda x: x["worker"].update(mapping))
+    assert Policy.from_checkpoint(folder, agent_id=0, trust_code=True).description.module_id == "other"
+    with pytest.raises(CheckpointError, match="any of"):
+        Policy.from_checkpoint(folder, agent_id="0", trust_code=True)
+    with pytest.raises(CheckpointError, match="agent id: Policy"):
+        PolicyPreprocessor(folder, agent_column="agent")
 
 
 def test_an_ambiguous_agent_or_module_lists_the_options(case):

@@ -72,5 +72,18 @@ class Counts(SingleAgentObservationPreprocessor):
 
 class HalvesActions(ConnectorV2):
     def __call__(self, *, batch, **kwargs):
-        self.foreach_batch_item_change_in_place(batch, "actions", lambda action, *_: action / 2)
+        self.foreach_batch_item_change_in_place(batch, "actions", lambda x, *_: x / 2 if x.ndim else x)
         return batch
+
+
+class Scales(SingleAgentObservationPreprocessor):
+    def __init__(self, input_observation_space=None, input_action_space=None, scale=1.0):
+        super().__init__(input_observation_space, input_action_space)
+        self.scale = scale
+
+    def preprocess(self, observation, episode):
+        return observation * self.scale
+
+
+class InheritsScale(Scales):
+    pass

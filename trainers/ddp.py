@@ -29,6 +29,11 @@ class Problem:
     score: Callable[[torch.Tensor, dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
+def absolute(path: str) -> str:
+    """Ray's workers have another working folder."""
+    return path.rstrip("/") if "://" in path else Path(path).resolve().as_posix()
+
+
 def mlp(widths: list[int]) -> torch.nn.Module:
     layers = [layer for a, b in pairwise(widths) for layer in (torch.nn.Linear(a, b), torch.nn.ReLU())]
     return torch.nn.Sequential(*layers[:-1])
@@ -82,8 +87,7 @@ def loop(config: dict[str, Any]) -> None:
 
 def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], options: dict[str, Any]) -> None:
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Other nodes do not have this file.
-    output = options["output"]
-    storage, _, name = (output.rstrip("/") if "://" in output else Path(output).resolve().as_posix()).rpartition("/")
+    storage, _, name = absolute(options["output"]).rpartition("/")
     result = PolicyTorchTrainer(
         loop,
         preprocessor=pre,

@@ -46,7 +46,7 @@ def main(checkpoint: str, train: str | None, valid: str | None, env: str | None,
     pre = PolicyPreprocessor(policy, outputs=outputs, **(logged if policy.has_memory else {}))  # type: ignore[arg-type]
 
     def data(path: str | None, count: int, seed: int) -> ray.data.Dataset:
-        return ray.data.read_parquet(path) if path else rollouts(policy, env, count, seed)
+        return ray.data.read_parquet(ddp.absolute(path)) if path else rollouts(policy, env, count, seed)
 
     seed = options["seed"]
     datasets = {"train": data(train, episodes, seed), "valid": data(valid, max(episodes // 5, 2), seed + episodes)}

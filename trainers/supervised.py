@@ -31,7 +31,7 @@ def main(
 ) -> None:
     columns = {key: value for key, value in options.items() if key.endswith("_column")}
     pre = PolicyPreprocessor(checkpoint, outputs=features.split(","), **columns)
-    datasets = {"train": ray.data.read_parquet(train), "valid": ray.data.read_parquet(valid)}
+    datasets = {name: ray.data.read_parquet(ddp.absolute(path)) for name, path in (("train", train), ("valid", valid))}
     if label not in datasets["train"].columns():
         raise click.BadParameter(f"the data has only {datasets['train'].columns()}", param_hint="--label")
     names = pre.get_output_columns()

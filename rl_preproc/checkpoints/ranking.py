@@ -43,20 +43,20 @@ class RankedCheckpoint:
 class Trial:
     name: str
     results: dict[int, dict[str, Any]]  # By iteration, with nested keys joined by "/".
-    checkpoints: list[tuple[Location, int]]
+    checkpoints: list[tuple[Location, int, dict[str, Any]]]  # Each with its iteration and its result.
 
     def scores(self, metric: str) -> dict[int, float]:
         """The finite values of the metric, by iteration."""
-        names = [metric]
-        prefix = "evaluation/" if metric.startswith("evaluation/") else ""
-        if metric.removeprefix(prefix) in _RETURN_NAMES:
-            names += [prefix + name for name in _RETURN_NAMES]
-        scores = {}
-        for iteration, result in self.results.items():
-            value = next((result[name] for name in names if name in result), None)
-            if isinstance(value, int | float) and math.isfinite(value):
-                scores[iteration] = float(value)
-        return scores
+        return {i: score for i, result in self.results.items() if (score := _score(result, metric)) is not None}
+
+
+def _score(result: dict[str, Any], metric: str) -> float | None:
+    names = [metric]
+    prefix = "evaluation/" if metric.startswith("evaluation/") else ""
+    if metric.removeprefix(prefix) in _RETURN_NAMES:
+        names += [prefix + name for name in _RETURN_NAMES]
+    value = next((result[name] for name in names if name in result), None)
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def best_checkpoint(run: Any, metric: str = DEFAULT_METRIC, mode: str = "max") -> RankedCheckpoint:
@@ -75,14 +75,12 @@ def rank_checkpoints(run: Any, metric: str = DEFAULT_METRIC, mode: str = "max") 
     if mode not in ("max", "min"):
         raise InputError(f"mode is {mode!r}; expected 'max' or 'min'.")
     trials = read_trials(run)
-    ranked = []
-    for trial in trials:
-        scores = trial.scores(metric)
-        for folder, iteration in trial.checkpoints:
-            if iteration in scores:
-                ranked.append(
-                    RankedCheckpoint(str(folder), scores[iteration], trial.name, iteration, metric, folder.fs)
-                )
+    ranked = [
+        RankedCheckpoint(str(folder), score, trial.name, iteration, metric, folder.fs)
+        for trial in trials
+        for folder, iteration, result in trial.checkpoints
+        if (score := _score(result, metric)) is not None
+    ]
     if not ranked:
         raise _why_none(trials, metric)
     return sorted(ranked, key=lambda one: (one.score if mode == "min" else -one.score, -one.iteration))
@@ -121,14 +119,18 @@ def read_trials(run: Any) -> list[Trial]:
 
 
 def _read_trial(folder: Location) -> Trial:
-    # A restored trial logs some iterations twice; the later result belongs to the checkpoint that survives.
-    log = [row for row in _log(folder) if isinstance(row.get("training_iteration"), int | float)]
-    results = {int(row["training_iteration"]): row for row in log}
-    named = {row.get("checkpoint_dir_name"): int(row["training_iteration"]) for row in log}
+    logged: dict[int, list[dict[str, Any]]] = {}
+    for row in _log(folder):
+        if isinstance(row.get("training_iteration"), int | float):
+            logged.setdefault(int(row["training_iteration"]), []).append(row)
+    results = {iteration: rows[-1] for iteration, rows in logged.items()}
+    named = {row.get("checkpoint_dir_name"): iteration for iteration, rows in logged.items() for row in rows}
     checkpoints = []
-    for sub in folder.folders():
+    # A restore or PBT makes a trial log an iteration again. Newest checkpoint goes with newest result.
+    for sub in reversed(folder.folders()):
         if sub.name.startswith("checkpoint_") and (iteration := _saved_iteration(sub, named)) is not None:
-            checkpoints.append((sub, iteration))
+            rows = logged.get(iteration) or [{}]
+            checkpoints.append((sub, iteration, rows.pop() if len(rows) > 1 else rows[0]))
     return Trial(folder.name, results, checkpoints)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import io
 import pickle
@@ -40,13 +41,15 @@ class Trust:
 
     def mapped_module(self, mapping: Callable[[], Any], agent_id: object) -> str | None:
         """Ask the `policy_mapping_fn` that `mapping` loads. One that needs a live episode cannot answer."""
-        try:
-            function = mapping()
-            # A mapping that draws at random, as in league play, has no answer either.
-            (answer,) = {function(agent_id, None) for _ in range(32)}
-        except Exception:
-            return None
-        return str(answer)
+        # An id from the command line or a column is text, where the env may have had a number.
+        forms = [agent_id, int(agent_id)] if isinstance(agent_id, str) and agent_id.isdecimal() else [agent_id]
+        answers: set[str] = set()
+        for form in forms:
+            with contextlib.suppress(Exception):
+                function = mapping()
+                # A mapping that draws at random, as in league play, has no one answer either.
+                answers |= {str(function(form, None)) for _ in range(32)}
+        return answers.pop() if len(answers) == 1 else None
 
 
 def require_class(cls: Any, label: str) -> Any:

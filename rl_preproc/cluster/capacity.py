@@ -58,18 +58,16 @@ def require(needs: Sequence[Need], fix: str, wait: bool = True) -> None:
 def _wait_until_free(needs: Sequence[Need], fix: str) -> None:
     deadline, warned = time.monotonic() + _PATIENCE_S, False
     while shortfall := _shortfall(needs, ray.available_resources(), "has free"):
-        if not _nobody_will_finish():
+        if _another_trial_is_training():
             if not warned:
-                logger.warning("%s Waiting for other work to finish.", shortfall)
-            if not get_current_placement_group():
-                return  # Ray queues the plan behind other programs' work.
+                logger.warning("%s Waiting for another trial to finish.", shortfall)
             deadline, warned = time.monotonic() + _PATIENCE_S, True
         if time.monotonic() > deadline:
             if may_grow():
                 return
             raise SchedulingError(
-                f"{shortfall} The rest is held by this program's own actors or Tune trials. Stop those that are "
-                f"done, as with algo.stop(), or lower max_concurrent_trials. {fix}"
+                f"{shortfall} The rest is held by actors, Tune trials or other jobs. Stop those that are done, as "
+                f"with algo.stop(), lower max_concurrent_trials, or queue behind them with check_resources=False. {fix}"
             )
         time.sleep(0.25)
 
@@ -114,24 +112,23 @@ def _held_by_caller() -> list[Need]:
         for bundle in group.bundle_specs:
             held.update(bundle)
         return [Need("the Tune trial or worker group that runs this code", held)]
-    if in_worker():
+    if _in_worker():
         return [Need("the task or actor that runs this code", ray.get_runtime_context().get_assigned_resources())]
     return []
 
 
-def in_worker() -> bool:
+def _in_worker() -> bool:
     # A driver's worker id is its job id padded with f.
     return not ray.get_runtime_context().get_worker_id().endswith("f" * 32)
 
 
-def _nobody_will_finish() -> bool:
-    """Whether all that holds resources may be waiting for this very call."""
-    if get_current_placement_group():
-        groups = {key: group["name"] for key, group in placement_group_table().items() if group["state"] == "CREATED"}
-        askers = {name.split(":")[1] for name in groups.values() if name.startswith(_SIGN)}
-        return all(key in askers or name.startswith(_SIGN) for key, name in groups.items())
-    # A cluster that this process started serves nobody else.
-    return any(child.name().startswith("gcs_server") for child in psutil.Process().children())
+def _another_trial_is_training() -> bool:
+    """Whether some placement group will end without being given more, unlike those that are `asking`."""
+    if not get_current_placement_group():
+        return False
+    groups = {key: group["name"] for key, group in placement_group_table().items() if group["state"] == "CREATED"}
+    askers = {name.split(":")[1] for name in groups.values() if name.startswith(_SIGN)}
+    return any(key not in askers and not name.startswith(_SIGN) for key, name in groups.items())
 
 
 def may_grow() -> bool:

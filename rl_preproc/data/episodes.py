@@ -17,7 +17,7 @@ class Episodes:
     """`order` lists the rows episode by episode, in time; `starts` and `lengths` say where each one lies."""
 
     def __init__(self, table: pa.Table, episode_column: str, step_column: str) -> None:
-        ids = arrays.plain(table[episode_column])
+        ids = _ids(table[episode_column])
         if ids.null_count or (pa.types.is_floating(ids.type) and ids.is_nan().true_count):
             raise InputError(f"column {episode_column!r} has nulls; every row needs an episode id.")
         steps, missing = arrays.to_numpy(table[step_column], (), f"column {step_column!r}")
@@ -75,12 +75,22 @@ class Episodes:
         return result
 
 
+def _ids(column: Any) -> pa.Array:
+    ids = arrays.plain(column)
+    ids = ids.storage if isinstance(ids, pa.ExtensionArray) else ids  # As of a UUID.
+    if pa.types.is_nested(ids.type):
+        raise InputError(f"the episode ids have the type {ids.type}; expected a number or text in each row.")
+    return ids
+
+
 def buckets(ids: Any, count: int) -> np.ndarray:
     """A bucket for each episode id, the same in every process and for every width of integer."""
     import pandas as pd
 
-    encoded = arrays.plain(ids).dictionary_encode(null_encoding="encode")
-    keys = encoded.dictionary if pa.types.is_binary(ids.type) else encoded.dictionary.cast(pa.large_string())
+    encoded = _ids(ids).dictionary_encode(null_encoding="encode")
+    keys = (
+        encoded.dictionary if "binary" in str(encoded.dictionary.type) else encoded.dictionary.cast(pa.large_string())
+    )
     hashes = pd.util.hash_array(keys.to_numpy(zero_copy_only=False))
     return (hashes % np.uint64(count)).astype(np.int32)[encoded.indices.to_numpy()]
 

@@ -48,10 +48,11 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
 
 
 def _block_rows(ds: ray.data.Dataset, stage: Stage, num_gpus: float) -> int:
-    rows = stage.task_rows * (16 if num_gpus else 1)
+    # Ray Data leaves a worker idle for 0.2 s between blocks, so its blocks are larger than a plain task's.
+    rows = min(stage.task_rows * (64 if num_gpus else 3), stage.most_rows)
     if isinstance(ds, ray.data.dataset.MaterializedDataset):  # Only then is counting free.
         share = -(-ds.count() // max(int(ray.cluster_resources().get("CPU", 1)), 1))
-        return min(rows, max(share, rows // 16))
+        return min(rows, max(share, rows // 64))
     return rows
 
 

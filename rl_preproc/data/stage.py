@@ -20,8 +20,9 @@ from rl_preproc.policy.policy import Policy
 from rl_preproc.policy.program import Program
 from rl_preproc.spaces import Arrays, unbounded
 
-# Multiplications in a task of about half a second: long beside Ray's overhead, short enough to share out.
+# Multiplications in a task of a few tenths of a second: long beside Ray's overhead, short enough to share out.
 _TASK_COST = 2**34
+_OUTPUT_VALUES = 2**25
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,6 +46,12 @@ class Stage:
     @property
     def task_rows(self) -> int:
         return max(64, min(_TASK_COST // max(program.cost for program in self.programs.values()), 2**18))
+
+    @property
+    def most_rows(self) -> int:
+        """How many rows' outputs may be held at once."""
+        widest = max(sum(x.size for x in program.empty(1).values()) for program in self.programs.values())
+        return max(1, _OUTPUT_VALUES // widest)
 
     def __call__(self, table: pa.Table) -> pa.Table:
         self.settings.check_names(table.column_names)
@@ -131,6 +138,14 @@ class Stage:
         for name, column in zip(table.column_names, map(arrays.plain, table.columns)):
             if name in settings.obs_columns or (keyed and name not in chosen):
                 continue
+            if pa.types.is_timestamp(column.type):  # pandas and Parquet differ in their units.
+                column = column.cast(pa.timestamp("us", column.type.tz), safe=False).cast(pa.int64())
+            elif (
+                pa.types.is_temporal(column.type)
+                or pa.types.is_boolean(column.type)
+                or pa.types.is_decimal(column.type)
+            ):
+                column = column.cast(pa.string())
             if arrays.is_text(column.type):
                 identity[name] = pd.util.hash_array(column.fill_null("").to_numpy(zero_copy_only=False))
             elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):

@@ -47,6 +47,8 @@ def match(make_env: Callable[[], Any], agents: Agents) -> dict[Any, Policy]:
         if not hasattr(inner, "possible_agents"):
             _require_fit(agents.only(), env.observation_space, env.action_space, "the env")
             return {None: agents.only()}
+        if not hasattr(inner, "get_observation_space"):
+            raise InputError("expected an RLlib MultiAgentEnv; wrap a PettingZoo env in its ParallelPettingZooEnv.")
         ids = list(inner.possible_agents or inner.agents or inner.observation_space.keys())
         known, policies = agents.by_agent(ids), {}
         for agent in ids:

@@ -22,7 +22,7 @@ MANIFEST = "_manifest.json"
 # Not Parquet despite its name, so that every reader of an unfinished folder fails.
 _BARRIER = "UNFINISHED.parquet"
 _BARRIER_TEXT = b"This folder is not finished. Run the same rl-preproc command again to finish it.\n"
-_STAGING = "_unfinished"
+STAGING = "_unfinished"
 
 
 class Job(pydantic.BaseModel):
@@ -48,7 +48,7 @@ class Manifest(Job):
 class Folder:
     def __init__(self, root: Location, job: Job, overwrite: bool) -> None:
         self.root, self.job, self.overwrite, self.id = root, job, overwrite, job.id
-        self.staging = root / _STAGING / self.id
+        self.staging = root / STAGING / self.id
         self.claim = self.staging / "claim"
 
     def _names(self) -> dict[str, int]:
@@ -69,7 +69,7 @@ class Folder:
         return next((key for key in Job.model_fields if getattr(manifest, key) != getattr(self.job, key)), None)
 
     def _rivals(self) -> list[Location]:
-        return [job for job in (self.root / _STAGING).folders() if job.name != self.id and (job / "claim").is_file()]
+        return [job for job in (self.root / STAGING).folders() if job.name != self.id and (job / "claim").is_file()]
 
     def finished(self) -> Manifest | None:
         """This job's result if it is here whole. Raises if the folder holds something that must stay."""
@@ -80,11 +80,12 @@ class Folder:
         if manifest and not different and _BARRIER not in names and manifest.parts.items() <= names.items():
             return manifest
         jobs = "|".join([self.id, *(re.escape(rival.name) for rival in self._rivals())])
-        own = {MANIFEST, _BARRIER, _STAGING, *(manifest.parts if manifest else ())}
+        own = {MANIFEST, _BARRIER, STAGING, *(manifest.parts if manifest else ())}
         foreign = [
             name for name in names if name not in own and name[0] != "." and not re.match(f"part-({jobs})-", name)
         ]
-        if tables := [name for name in foreign if name.lower().endswith(".parquet")]:
+        paths = [entry.path[len(self.root.path) + 1 :] for entry in self.root.entries(recursive=True)]
+        if tables := [x for x in paths if x.split("/")[0] in foreign and x.lower().endswith((".parquet", ".pq"))]:
             raise OutputError(
                 f"{self.root} holds {tables[0]}, which this job did not write and readers would mix with its result. "
                 "Move it away, or choose another folder."
@@ -120,12 +121,16 @@ class Folder:
                 f"cannot write to {self.root}: {error}. Mend that, and run the same job again."
             ) from error
 
-    def begin(self) -> None:
+    def begin(self, plan: str) -> None:
         """Claim the folder. Jobs on other machines see the claim, and a job that loses its own stops."""
+        digest = hashlib.sha256(plan.encode()).hexdigest().encode()
+        if self.claim.is_file() and self.claim.read() != digest:  # Another release cut the rows differently.
+            self._remove_parts(self.id)
+            self.staging.delete()
         self.root.mkdir()
         if self._manifest() is None:
             (self.root / _BARRIER).replace(_BARRIER_TEXT)
-        self.claim.replace(b"")
+        self.claim.replace(digest)
         for rival in self._rivals() if self.overwrite else ():
             self._remove_parts(rival.name)
             rival.delete()
@@ -165,13 +170,13 @@ class Folder:
     def tidy(self) -> None:
         if not self._rivals():
             drafts = [name for name in self._names() if name.startswith((f".{MANIFEST}.", f".{_BARRIER}."))]
-            for name in (*drafts, _STAGING):
+            for name in (*drafts, STAGING):
                 (self.root / name).delete()
 
     def abandon(self) -> None:
         """Drop the work of a job that cannot succeed as it is, so that the mended one finds a free folder."""
         self.tidy()
-        if not any(name.startswith("part-") or name == _STAGING for name in self._names()):
+        if not any(name.startswith("part-") or name == STAGING for name in self._names()):
             (self.root / _BARRIER).delete()
 
     def _remove_parts(self, job_id: str) -> None:

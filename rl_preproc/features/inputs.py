@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from rl_preproc.data.columns import Settings
 from rl_preproc.errors import InputError
+from rl_preproc.features.folder import MANIFEST, STAGING
 from rl_preproc.features.readers import COMPRESSIONS, ReadOptions, Source, blamed
 from rl_preproc.features.readers.csv_source import CsvSource
 from rl_preproc.features.readers.json_lines import JsonSource
@@ -52,13 +53,7 @@ def find_files(root: Location, output: Location, wanted: str | None) -> list[Inp
     if root.is_file():
         entries = [(root.info(), wanted or _format(root.name), list[str]())]
     elif root.is_dir():
-        entries = [
-            (entry, _format(entry.base_name), parts[:-1])
-            for entry in root.entries(recursive=True)
-            if entry.is_file and not entry.path.startswith(output.path + "/")
-            for parts in [entry.path[len(root.path) + 1 :].split("/")]
-            if not any(part.startswith((".", "_", "~$")) and "=" not in part for part in parts)
-        ]
+        entries = [(entry, _format(entry.base_name), folders) for entry, folders in _data_files(root, output)]
     else:
         raise InputError(f"{root} does not exist; pass a file or a folder of Parquet, CSV or JSON Lines.")
     formats = {found for _, found, _ in entries if found}
@@ -79,6 +74,22 @@ def find_files(root: Location, output: Location, wanted: str | None) -> list[Inp
         InputFile(Location(root.fs, entry.path), kind, entry.size, entry.mtime_ns, _partition(folders))
         for entry, found, folders in entries
         if found == taken
+    ]
+
+
+def _data_files(root: Location, output: Location) -> list[tuple[Any, list[str]]]:
+    """The files below the root with the folders that lead to each, but for hidden ones and earlier results."""
+    listed = [(entry, entry.path[len(root.path) + 1 :].split("/")) for entry in root.entries(recursive=True)]
+    if any("_delta_log" in parts for _, parts in listed):
+        raise InputError(f"{root} holds a Delta table, whose files include deleted rows. Export it to Parquet first.")
+    results = [
+        entry.path[: -len(parts[-1])] for entry, parts in listed if parts[1:] and parts[-1] in (MANIFEST, STAGING)
+    ]
+    return [
+        (entry, parts[:-1])
+        for entry, parts in listed
+        if entry.is_file and not entry.path.startswith((output.path + "/", *results))
+        if not any(part.startswith((".", "_", "~$")) and "=" not in part for part in parts)
     ]
 
 

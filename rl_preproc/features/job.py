@@ -21,7 +21,7 @@ from rl_preproc.data.stage import Stage
 from rl_preproc.errors import InputError
 from rl_preproc.features import inputs
 from rl_preproc.features.folder import Folder, Job, Manifest
-from rl_preproc.features.readers import ReadOptions, Source, blamed
+from rl_preproc.features.readers import ReadFailure, ReadOptions, Source, blamed
 from rl_preproc.features.schemas import common_schema
 from rl_preproc.features.work import Task, Worker
 from rl_preproc.policy.agents import Agents
@@ -148,7 +148,7 @@ def _run(
         if on_ray:
             stack.enter_context(connection.connected(address))
             need = capacity.Need("the policy", {"CPU": 1, "GPU": gpus})
-            capacity.require([need], "Use a larger cluster" + (", or --device cpu." if gpus else "."))
+            capacity.require([need], "Use a larger cluster" + (", or --device cpu." if gpus else "."), wait=False)
 
         def run(tasks: list[Task]) -> Iterator[int]:
             if not on_ray:
@@ -157,7 +157,7 @@ def _run(
                 worker, tasks, 2 * int(ray.cluster_resources().get("CPU", 0)) + 2, num_cpus=1, num_gpus=gpus
             )
 
-        folder.begin()
+        folder.begin(str([len(writing), *([piece.stop for piece in task.pieces] for task in dealing + writing)]))
         done = folder.done(len(writing))
         left = [task for index, task in enumerate(writing) if index not in done]
         initial = sum(_footer(part).num_rows for part in done.values())
@@ -176,8 +176,9 @@ def _run(
             for rows in run(left):
                 new_rows += rows
                 bar.update(rows)
-        except InputError:
-            folder.abandon()
+        except InputError as error:
+            if not isinstance(error, ReadFailure):
+                folder.abandon()
             raise
         return _publish(worker, folder, len(writing), total), new_rows
 

@@ -65,7 +65,8 @@ class Worker:
     def _applied(self, pieces: list[Piece]) -> Iterator[pa.Table]:
         for piece in pieces:
             with blamed(piece.source.file):
-                yield from map(self.apply, self._read(piece))
+                for table in self._read(piece):
+                    yield from (self.apply(pa.table(rows)) for rows in table.to_batches(self.stage.most_rows))
 
     def _deal(self, task: Task) -> None:
         tables: list[pa.Table] = []

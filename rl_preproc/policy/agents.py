@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_preproc.checkpoints.formats import open_source
 from rl_preproc.checkpoints.trusted import Trust
-from rl_preproc.errors import InputError
+from rl_preproc.errors import CheckpointError, InputError
 from rl_preproc.policy.policy import Policy
 
 
@@ -45,6 +45,12 @@ class Agents:
         if reader is None:
             return self._policies
         agents = reader.agent_ids or expected
+        chosen = self._loading.get("module_id") or self._loading.get("agent_id") or reader.default_module
+        if not agents and len(reader.module_ids) > 1 and chosen is None:
+            raise CheckpointError(
+                f"this checkpoint does not list its agents. Pass {{agent id: Policy}}, loading each with its "
+                f"module_id, one of {reader.module_ids}."
+            )
         if not reader.multi_agent or not agents or self._loading.get("agent_id") is not None:
             return {None: self.only()}
         return {str(agent): Policy.from_reader(reader, **{**self._loading, "agent_id": agent}) for agent in agents}

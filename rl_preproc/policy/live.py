@@ -45,14 +45,14 @@ def predict(
 
 
 def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
-    """Checked arrays from a nested batch, or from a list of nested rows."""
+    """Checked arrays from a dict or tuple of batches, or from a sequence of nested rows."""
     feed = {}
     for leaf in parts:
         name = ".".join(map(str, (label, *leaf.path))) if leaf.path else label
         try:
             if not leaf.path:
                 values = np.asarray(value)
-            elif isinstance(value, list) and (not value or isinstance(value[0], Mapping | tuple)):
+            elif not isinstance(value, Mapping | tuple):
                 values = np.asarray([pick(row, leaf.path) for row in value])
             else:
                 values = np.asarray(pick(value, leaf.path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +10,17 @@ from rl_preproc.spaces import Arrays
 
 
 class OnnxRunner:
-    thread_safe = True
-
     def __init__(self, model: bytes) -> None:
         self.model = model
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnnxRunner, (self.model,)
+
+    def lanes(self) -> int:
+        """The cores that this process may use. Ray sets OMP_NUM_THREADS to each worker's share."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        return min(cores, int(limit) or 1) if limit.isdigit() else cores
 
     def tile_rows(self, cached: int, width: int) -> int:
         return cached

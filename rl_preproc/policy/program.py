@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ _THREAD_COST = 2**26
 
 
 class Runner(Protocol):
-    thread_safe: bool
+    def lanes(self) -> int:
+        """How many calls are worth running at the same time."""
 
     def __call__(self, feed: Arrays) -> Arrays: ...
 
@@ -102,7 +102,7 @@ class Program:
         return result
 
     def threads(self, rows: int) -> int:
-        return min(core_count(), 1 + rows * self.cost // _THREAD_COST) if self.runner.thread_safe else 1
+        return min(self.runner.lanes(), 1 + rows * self.cost // _THREAD_COST)
 
     def spread(self, work: Callable[[Any], None], items: Sequence[Any], rows: int) -> None:
         """Do `work` on each item, on as many cores as this many rows are worth."""
@@ -117,10 +117,3 @@ class Program:
         else:
             with ThreadPoolExecutor(count) as pool:
                 list(pool.map(share, range(count)))
-
-
-def core_count() -> int:
-    """The cores that this process may use. Ray sets OMP_NUM_THREADS to each worker's share."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores, int(limit) or 1) if limit.isdigit() else cores

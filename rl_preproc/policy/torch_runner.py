@@ -20,14 +20,16 @@ _GPU_TILE_VALUES = 2**24
 class TorchRunner:
     def __init__(self, graph: Graph, outputs: tuple[str, ...], device: str) -> None:
         self.graph, self.outputs, self.device = graph, outputs, torch.device(device)
-        # On a GPU each calling thread has a stream, so one tile's copies overlap another's compute.
-        self.thread_safe = self.device.type == "cuda"
         self._lock = threading.Lock()  # Old-stack models and users' code keep state between calls.
         self._streams = threading.local()
         self._on_device: Graph | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.graph.policy, self.outputs, str(self.device))
+
+    def lanes(self) -> int:
+        # On a GPU each calling thread has a stream, so one tile's copies overlap another's compute.
+        return 1 if self.device.type == "cpu" else 3
 
     def tile_rows(self, cached: int, width: int) -> int:
         return max(cached, 64) if self.device.type == "cpu" else max(_GPU_TILE_VALUES // width, 1)

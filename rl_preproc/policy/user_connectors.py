@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Glimpse(SingleAgentEpisode):
 
     def __init__(self, row: int, agent_id: Any, obs: Any) -> None:
         self.id_, self.agent_id, self.newest = str(row), agent_id, obs
-        self.module_id = self.multi_agent_episode_id = None
+        self.module_id, self.multi_agent_episode_id = None, None if agent_id is None else self.id_
 
     observation_space = None  # Connectors assign to it.
 
@@ -46,6 +47,14 @@ class UserConnector:
         self.agent_id = policy.agent_id if part.settings["by_agent"] else None
         if any(base.__name__ == "MultiAgentObservationPreprocessor" for base in part.code.cls.__mro__):
             raise UnsupportedError(f"{self.label} reads all agents at once, which is not supported.")
+        # RLlib saves only the arguments of the __init__ that calls ConnectorV2's, and none of an inherited one.
+        taken = list(inspect.signature(part.code.cls).parameters.values())[len(part.code.args) :]
+        named = [one.name for one in taken if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        if lost := [name for name in named if name not in part.code.kwargs and not name.startswith("input_")]:
+            raise UnsupportedError(
+                f"RLlib did not save the argument {lost[0]!r} of {self.label}. Pass, through `classes`, a subclass "
+                "whose __init__(self, **kwargs) sets it as in training."
+            )
         self.connector = part.code.cls(*part.code.args, **part.code.kwargs)
         self.connector.input_action_space = self._wrap(policy.action_space)
         self.connector.input_observation_space = self._wrap(space)
@@ -65,10 +74,13 @@ class UserConnector:
             for episode, item in zip(episodes, items):
                 self.connector.add_batch_item(batch, column, item, episode)
         batch = self.connector(rl_module=self.module, batch=batch, episodes=episodes, explore=False, shared_data={})
-        return {
+        found = {
             column: [held[-1] for held in items.values()] if isinstance(items, dict) else items
             for column, items in batch.items()
         }
+        if any(len(items) != len(episodes) for items in found.values()):
+            raise UnsupportedError(f"{self.label} does not write one batch item for each episode.")
+        return found
 
 
 def to_rows(space: Space, name: str, values: Tensors) -> list[Any]:

@@ -63,6 +63,10 @@ def window(tables: Iterable[pa.Table], start: int, stop: int, at: int = 0) -> It
             return
 
 
+class ReadFailure(InputError):
+    """The storage or the machine failed, so the same job may succeed later."""
+
+
 @contextmanager
 def blamed(file: Location) -> Iterator[None]:
     """Name the file in whatever goes wrong while it is read."""
@@ -76,4 +80,5 @@ def blamed(file: Location) -> Iterator[None]:
         hint = "Check that the file is whole and in the format that its name says, or pass --format."
         if isinstance(error, UnicodeError) or "UTF8" in str(error):
             hint = "If it is text in another encoding, name that: --encoding cp1252, --encoding utf-16."
-        raise InputError(f"{file}: cannot be read ({type(error).__name__}: {str(error)[:300]}). {hint}") from error
+        kind = ReadFailure if isinstance(error, OSError | MemoryError) else InputError
+        raise kind(f"{file}: cannot be read ({type(error).__name__}: {str(error)[:300]}). {hint}") from error

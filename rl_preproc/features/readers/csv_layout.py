@@ -23,7 +23,10 @@ def find_layout(lines: list[str], needed: list[str], delimiter: str | None) -> L
         Layout(
             number,
             mark,
-            [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True))],
+            [
+                name.strip()
+                for name in next(csv.reader([line[: csv.field_size_limit()]], delimiter=mark, skipinitialspace=True))
+            ],
         )
         for number, line in enumerate(lines[:_TITLE_LINES], 1)
         for mark in ([delimiter] if delimiter else _DELIMITERS)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 from gymnasium.spaces import Box
 from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
@@ -16,19 +16,25 @@ from rl_preproc.policy.parts import Memory, Tensors
 class SAC(RLModuleNetwork):
     """SAC and CQL."""
 
-    names = ("DefaultSACTorchRLModule", "SACTorchRLModule", "DefaultCQLTorchRLModule", "CQLTorchRLModule")
+    names: ClassVar[tuple[str, ...]] = (
+        "DefaultSACTorchRLModule",
+        "SACTorchRLModule",
+        "DefaultCQLTorchRLModule",
+        "CQLTorchRLModule",
+    )
+    module_class: type = DefaultSACTorchRLModule
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
         self.continuous = isinstance(policy.action_space, Box)
-        self.build(DefaultSACTorchRLModule, policy)
+        self.build(self.module_class, policy)
         # The critic's layout has changed between Ray versions; the installed one can rebuild only its own.
         layouts = [{name.split(".")[1] for name in state if name.startswith("qf_encoder.")}
                    for state in (policy.weights, self.module.state_dict())]  # fmt: skip
         has_critic = bool(layouts[0] & layouts[1])
         if layouts[1] and not has_critic:
-            self.build(DefaultSACTorchRLModule, policy, inference_only=True)
-        load_weights(self.module, policy.weights, unused=("target_",) if has_critic else ("target_", "qf"))
+            self.build(self.module_class, policy, inference_only=True)
+        load_weights(self.module, policy.weights, unused=("target_",) if has_critic else ("target_", "qf", "vf"))
         self.distribution = Distribution(policy.action_space, SquashedGaussian)
         self.offers = {"dist_inputs", "embedding"} | ({"q_values"} if has_critic else set())
 

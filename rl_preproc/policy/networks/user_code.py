@@ -42,12 +42,15 @@ class UserModule(RLModuleNetwork):
         return UserDistribution(self.action_space, cls)
 
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
-        obs = tree.map_structure(lambda x: x.float() if x.is_floating_point() else x, obs)
-        saw = self.module.forward_inference(self.batch(obs, memory, self.module))
+        def batch() -> dict[str, Any]:  # A new one for each call, since modules take theirs apart.
+            narrowed = tree.map_structure(lambda x: x.float() if x.is_floating_point() else x, obs)
+            return self.batch(narrowed, memory, self.module)
+
+        saw = self.module.forward_inference(batch())
         names = {"action_dist_inputs": "dist_inputs", "embeddings": "embedding", "qf_preds": "q_values"}
         kept = {names.get(key, key): saw[key] for key in (*names, "actions", "state_out") if key in saw}
         if "value" in wanted and "value" in self.offers:
-            kept["value"] = self.module.compute_values(self.batch(obs, memory, self.module))
+            kept["value"] = self.module.compute_values(batch())
         result = self.unbatch(kept, memory)
         if "actions" in result:
             result |= unnest(self.action_space, "action", result.pop("actions"))

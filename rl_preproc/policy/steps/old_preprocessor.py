@@ -9,11 +9,11 @@ from rl_preproc.checkpoints.description import Description, Part
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.policy.parts import Memory, Tensors, flatten_leaf
 from rl_preproc.policy.steps import Step
-from rl_preproc.spaces import categories
+from rl_preproc.spaces import categories, children, describe
 
 
 class OldPreprocessor(Step):
-    """The old stack's flattening, which follows the space's own key order and honours `start`."""
+    """The old stack's flattening, which has its own key order and honours `start`."""
 
     connector = "ObsPreprocessor"
 
@@ -27,7 +27,11 @@ class OldPreprocessor(Step):
 
 def _flatten(space: Any, name: str, obs: Tensors) -> torch.Tensor:
     if isinstance(space, Dict | Tuple):
-        parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+        parts, own = children(space) or [], list(space.spaces.items()) if isinstance(space, Dict) else None
+        # RLlib pairs a plain dict's values, sorted by key, with the parts in the space's own order. Where
+        # those do not match up, the env must have given an OrderedDict in that order.
+        if own and [describe(part) for _, part in own] != [describe(part) for _, part in parts]:
+            parts = own
         return torch.cat([_flatten(part, f"{name}.{key}", obs) for key, part in parts], 1)
     value = obs[name]
     if categories(space):

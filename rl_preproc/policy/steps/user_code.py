@@ -100,6 +100,7 @@ class UserStep(Step):
         for row, value in enumerate(newest):
             if episodes[row] is None:
                 episodes[row] = _Episode(observations=[value], agent_id=self.user.agent_id, len_lookback_buffer=0)
+                episodes[row].multi_agent_episode_id = episodes[row].id_
             elif episodes[row].t + 1 == steps[row]:
                 episodes[row].add_env_step(value, actions[row], rewards[row])
             else:
