@@ -4,6 +4,7 @@ A scenario gives its number of rows and, for each way, a function that sets it u
 """
 
 import io
+from dataclasses import replace
 from functools import partial
 
 import by_hand
@@ -13,6 +14,7 @@ import pyarrow as pa
 import tables
 import torch
 import tree
+from gymnasium.spaces import Box
 from policies import CONFIGS
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
@@ -126,6 +128,27 @@ def evaluation(checkpoint, count):
     }
 
 
+def on_a_gpu(checkpoint, rows=65_536):
+    """uint8 frames from host memory, made float on the device."""
+    obs = np.random.default_rng(0).integers(0, 256, (rows, 64, 64, 4), np.uint8)
+
+    def hand():
+        module = by_hand.actor_only(checkpoint).cuda()
+
+        @torch.inference_mode()
+        def act(part):
+            return module.forward_inference({"obs": part.cuda().float()})["action_dist_inputs"].argmax(1).cpu()
+
+        return lambda: torch.cat([act(part) for part in torch.from_numpy(obs).split(4096)]).numpy()
+
+    def product():
+        description = Policy.from_checkpoint(checkpoint).description
+        policy = Policy(replace(description, observation_space=Box(0, 255, obs.shape[1:], np.uint8)), "cuda")
+        return lambda: policy.predict(obs)["action"]
+
+    return rows, {"hand": hand, "product": product}
+
+
 def matrix_product(size=1024):
     """The best float32 matrix product that torch, NumPy or ONNX Runtime reaches, as a measure of the core."""
     a, layer, model = torch.randn(size, size), torch.nn.Linear(size, size, bias=False), io.BytesIO()
@@ -161,6 +184,7 @@ SCENARIOS = [
     ("transform_batch, LSTM, one episode", "lstm", partial(episodes, rows=10_000, longest=10_000), None),
     ("transform_batch, CNN with frame stacking", "frames", partial(episodes, rows=4000), 1),
     ("transform_batch, two agents", "team", partial(agents, rows=400_000), None),
+    *([("predict, CNN on a GPU", "cnn", on_a_gpu, 3.5)] if torch.cuda.device_count() else []),
     ("evaluate, 100 episodes", "default", partial(evaluation, count=100), None),
     ("evaluate, 1,000 episodes", "default", partial(evaluation, count=1000), 4),
 ]

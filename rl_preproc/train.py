@@ -50,21 +50,23 @@ class PolicyTorchTrainer(TorchTrainer):
         self._stages = list(_policy_stages(preprocessor))
         if not self._stages:
             raise InputError(f"preprocessor is {preprocessor!r}; expected a PolicyPreprocessor, or a Chain with one.")
+        trainer_arguments["datasets"] = dict(trainer_arguments.get("datasets") or {})
         super().__init__(_with_preprocessor(train_loop_per_worker, preprocessor), **trainer_arguments)
         self.preprocessor, self.stream, self.check_resources = preprocessor, stream, check_resources
 
     def fit(self) -> Any:
-        sources = self.datasets
+        sources = dict(self.datasets)
         workers = self.scaling_config.num_workers
         fewest, most = workers if isinstance(workers, tuple) else (workers, workers)
         try:
             with capacity.asking(), own_errors():
                 if self.check_resources:
                     self._check_room(fewest, most)
-                self.datasets = {name: self._prepare(name, source, most) for name, source in sources.items()}
+                # In place, since older Ray versions hand this very dict on when the trainer is built.
+                self.datasets.update({name: self._prepare(name, ds, most) for name, ds in sources.items()})
                 return super().fit()
         finally:
-            self.datasets = sources
+            self.datasets.update(sources)
 
     def _check_room(self, fewest: int, most: int) -> None:
         each = {name: total / most for name, total in self.scaling_config.total_resources.items()}

@@ -1,6 +1,7 @@
 """One contract for every policy: each interface gives what RLlib's own runner gave."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ from rl_preproc.spaces import unnest
 STORED = {path.parent.name: path.parent for root in (SHARED / "checkpoints", Path(__file__).parent / "data")
           for path in sorted(root.glob("*/case.json"))}  # fmt: skip
 UNMERGED = STORED.pop("ppo_meanstd_unmerged", None)
+if sys.version_info[:2] != (3, 11):
+    STORED.pop("ppo_custom_main", None)  # It holds bytecode.
 NAMES = [*recipes.BUILT_IN, *recipes.TEAMS, *recipes.USER_CODE, *STORED]
 
 

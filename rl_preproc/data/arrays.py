@@ -83,7 +83,8 @@ def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarra
 def parse_lists(text: pa.Array) -> pa.Array:
     """Numbers written out, as in "[0.1, 0.2]". A word that is no number becomes null."""
     words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(pc.replace_substring_regex(text, _WRAPPING, " ")))
-    blank = pc.fill_null(pc.equal(pc.ascii_trim_whitespace(text), ""), True)
+    # One number in round brackets is no tuple: accountants write negative numbers so.
+    blank = pc.fill_null(pc.match_substring_regex(text, r"^\s*(\([^,]*\))?\s*$"), True)
     flat = pc.if_else(pc.match_substring_regex(words.values, NUMBER), words.values, None).cast(pa.float64())
     return pa.ListArray.from_arrays(words.offsets.cast(pa.int32()), flat, mask=blank)
 

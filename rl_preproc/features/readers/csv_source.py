@@ -3,6 +3,7 @@ from __future__ import annotations
 import functools
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,10 +29,14 @@ class CsvSource(Source):
         if twice := [name for name in self._names if self._names.count(name) > 1]:
             raise InputError(f"the header names two columns {twice[0]!r}; rename one.")
         evidence = {name: csv_values.Evidence() for name in self._names}
+        last = ""
         for table in self._text() if len(lines) > self._layout.skip else ():
             self.rows, self.size = self.rows + len(table), self.size + table.nbytes
             for name, column in evidence.items():
                 column.see(table[name])
+            last = table[0][-1].as_py() if len(table) else last
+        if re.fullmatch(r"(grand )?totals?:?|sum:?", last.strip().lower()):
+            raise InputError(f"the last row starts with {last!r}, so it seems to sum up the others. Remove it.")
         ids = (settings.episode_column, settings.agent_column)
         self._numeric = [name for name in settings.inputs if name not in ids]
         needed = {name: evidence[name] for name in self._numeric}

@@ -3,6 +3,7 @@ from __future__ import annotations
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,7 @@ class JsonSource(Source):
             if self.is_recording:
                 yield from (recordings.unpack_sample_batch(json.loads(line)) for line in lines)
                 continue
-            content = "".join(lines).encode()
+            content = "".join(map(_nan_as_null, lines)).encode()
             whole = pyarrow.json.ReadOptions(block_size=len(content) + 1, use_threads=False)
             table = pyarrow.json.read_json(pa.BufferReader(content), whole, pyarrow.json.ParseOptions(schema))
             # The scan must not let a chunk of dates clash with a chunk of other text.
@@ -49,6 +50,13 @@ class JsonSource(Source):
 
     def read(self, start: int, stop: int, schema: pa.Schema) -> Iterator[pa.Table]:
         return window(self._tables(self.schema), start, stop)
+
+
+def _nan_as_null(line: str) -> str:
+    """Python's json module writes NaN and Infinity, which JSON does not have."""
+    if "NaN" not in line and "Infinity" not in line:
+        return line
+    return re.sub(r'("(?:[^"\\]|\\.)*")|NaN|-?Infinity', lambda found: found[1] or "null", line)
 
 
 def _dates_as_text(kind: pa.DataType) -> pa.DataType:
