@@ -143,10 +143,10 @@ def may_grow() -> bool:
 
 
 def _monitor_is_idle() -> bool:
-    session = ray.get_runtime_context().get_session_name()
+    port = ":" + ray.get_runtime_context().gcs_address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
         arguments = process.info["cmdline"] or []
         is_monitor = any("autoscaler" in word and word.endswith("monitor.py") for word in arguments)
-        if is_monitor and any(session in word for word in arguments):
+        if is_monitor and any(word.startswith("--gcs-address") and word.endswith(port) for word in arguments):
             return not any(word.startswith("--autoscaling-config") for word in arguments)
     return False  # KubeRay, for one, keeps its autoscaler in another container.

@@ -34,7 +34,7 @@ def apply(stage: Stage, batch: Any) -> Any:
     added = dict(zip(stage.settings.added, stage.compute(pa.table(columns))))
     if isinstance(batch, Mapping):
         return {**batch, **{name: to_numpy(column) for name, column in added.items()}}
-    return batch.assign(**{name: _to_series(column, batch.index) for name, column in added.items()})
+    return batch.assign(**{name: _cells(to_numpy(column)) for name, column in added.items()})
 
 
 def to_arrow(values: Any) -> Any:
@@ -71,10 +71,6 @@ def to_numpy(column: pa.Array) -> Any:
         return column.to_numpy(zero_copy_only=False, writable=True)
     values, null = arrays.to_numpy(column, (), "an output")
     return np.where(null.reshape(-1, *[1] * (values.ndim - 1)), np.nan, values) if null.any() else values.copy()
-
-
-def _to_series(column: pa.Array, index: pd.Index) -> pd.Series:
-    return pd.Series(_cells(to_numpy(column)), index, copy=False)
 
 
 def _cells(values: Any) -> np.ndarray:

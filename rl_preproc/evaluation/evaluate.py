@@ -64,10 +64,10 @@ def evaluate(
     return Report(returns, lengths, dict(zip(metrics, measured)), cut, seed, max_steps)
 
 
-def _score(player: Player, metrics: list[Metric], share: range) -> list[tuple[Any, ...]]:
+def _score(player: Player, metrics: list[Metric], parts: list[range]) -> list[tuple[Any, ...]]:
     return [
         (one.index, one.total_reward, one.length, one.cut, *(_number(metric(one)) for metric in metrics))
-        for one in player.play(share)
+        for one in player.play(parts)
     ]
 
 
@@ -78,11 +78,11 @@ def _number(value: Any) -> float:
         raise InputError(f"a metric returned a {type(value).__name__}; expected one number an episode.") from error
 
 
-def _run(work: Callable[[range], Any], parts: list[range], workers: int | None, on_gpu: bool) -> Iterator[Any]:
+def _run(work: Callable[[list[range]], Any], parts: list[range], workers: int | None, on_gpu: bool) -> Iterator[Any]:
     if workers is None:
         workers = int(ray.available_resources().get("CPU", 0)) if ray.is_initialized() and not on_gpu else 0
     if not workers:
-        yield from map(work, parts)
+        yield work(parts)
         return
     with connected():
         # Where the callers hold every CPU, as Train workers may, they lend theirs while they wait.
@@ -92,4 +92,4 @@ def _run(work: Callable[[range], Any], parts: list[range], workers: int | None, 
                 [capacity.Need("the policy", {"GPU": capacity.GPU_SHARE})], "Use workers=0, or device='cpu'."
             )
             resources["num_gpus"] = capacity.GPU_SHARE
-        yield from run_tasks(work, parts, workers, **resources)
+        yield from run_tasks(work, [[share] for share in parts], workers, **resources)

@@ -81,7 +81,7 @@ def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int =
         rates.append(made.metadata.get("render_fps", 30))
         return made
 
-    list(Player.of(policy, make_filmed, seed, max_steps, record=False, **loading).play(range(1)))
+    list(Player.of(policy, make_filmed, seed, max_steps, record=False, **loading).play([range(1)]))
     content = io.BytesIO()
     frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rates[0]), loop=0)
     Location.of(file).replace(content.getvalue())

@@ -19,7 +19,7 @@ from rl_preproc.policy.program import Program
 from rl_preproc.spaces import nest
 
 MAX_STEPS = 100_000
-_SEATS = 64
+_SEATS = 32
 
 
 def shares(episodes: int) -> list[range]:
@@ -83,28 +83,33 @@ class Player:
             any(p.device != "cpu" for p in policies.values()),
         )
 
-    def play(self, share: range) -> Iterator[Episode]:
-        """Every episode of the share, each to its end, so that short ones are not favoured."""
+    def play(self, shares: list[range]) -> Iterator[Episode]:
+        """Every episode of these shares, each to its end, so that short ones are not favoured."""
         with ExitStack() as stack:
-            envs = [stack.enter_context(closing(self.make_env())) for _ in range(min(len(share), _SEATS))]
+            seats = min(max(map(len, shares)), _SEATS)
+            envs = [stack.enter_context(closing(self.make_env())) for _ in range(seats)]
             if len({id(env) for env in envs}) < len(envs):
                 raise InputError("the env factory returned the same env twice; it must make a new one each time.")
-            actors = {agent: _Actor(program, len(envs)) for agent, program in self.programs.items()}
-            games: dict[int, Any] = {}
-            waiting, free = list(reversed(share)), list(range(len(envs)))
-            while waiting or games:
-                while waiting and free:
-                    seat, episode = free.pop(), Episode(index=waiting.pop())
-                    for actor in actors.values():
-                        actor.reset(seat)
-                    obs, _ = envs[seat].reset(seed=self.seed + episode.index)
-                    games[seat] = [episode, self._kept(obs) if None not in actors else obs]
-                    if self.record and None in actors:
-                        episode.observations.append(self._kept(obs))
-                step = self._step_single if None in actors else self._step_many
-                for seat in step(envs, actors, games):
-                    free.append(seat)
-                    yield games.pop(seat)[0]
+            for share in shares:
+                yield from self._play(share, envs[: len(share)])
+
+    def _play(self, share: range, envs: list[Any]) -> Iterator[Episode]:
+        actors = {agent: _Actor(program, len(envs)) for agent, program in self.programs.items()}
+        step = self._step_single if None in actors else self._step_many
+        games: dict[int, Any] = {}  # By seat, the episode and its newest observation.
+        waiting, free = list(reversed(share)), list(range(len(envs)))
+        while waiting or games:
+            while waiting and free:
+                seat, episode = free.pop(), Episode(index=waiting.pop())
+                for actor in actors.values():
+                    actor.reset(seat)
+                obs = self._kept(envs[seat].reset(seed=self.seed + episode.index)[0])
+                games[seat] = [episode, obs]
+                if self.record and None in actors:
+                    episode.observations.append(obs)
+            for seat in step(envs, actors, games):
+                free.append(seat)
+                yield games.pop(seat)[0]
 
     def _kept(self, value: Any) -> Any:
         return copy.deepcopy(value) if self.record else value  # Envs may write into the same array again.

@@ -49,7 +49,7 @@ def play_episodes(numbers: pa.Table, handle: Handle[Player], parts: list[range])
         "action": ColumnFormat([program.action_space for program in programs]),
     }
     with bounded_attempts():
-        played = [one for number in numbers["id"].to_pylist() for one in player.play(parts[number])]
+        played = list(player.play([parts[number] for number in numbers["id"].to_pylist()]))
     for episode in played:
         for agent, steps in (episode.agents or {None: episode}).items():
             program, count = player.programs[agent], len(steps.actions)
