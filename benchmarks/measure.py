@@ -1,7 +1,7 @@
 """Time and peak memory, of a call or of a whole program. Linux only."""
 
 import contextlib
-import multiprocessing
+import ctypes
 import os
 import shutil
 import subprocess
@@ -26,26 +26,20 @@ def _kilobytes(field):
     return next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line)
 
 
-def _time_call(setup, pipe):
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    call = setup()
+def call(setup):
+    """On one core, the best of up to three timings after a warm-up, with the memory that the first call adds."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    work = setup()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, began = _kilobytes("VmRSS"), time.perf_counter()
-    result, first = call(), time.perf_counter() - began
-    peak, timer = _kilobytes("VmHWM") - before, timeit.Timer(call, "gc.enable()")
+    result, first = work(), time.perf_counter() - began
+    peak, timer = _kilobytes("VmHWM") - before, timeit.Timer(work, "gc.enable()")
     number = timer.autorange()[0] if first < 0.2 else 1
-    pipe.send(Measure(min(timer.repeat(3 if first < 1 else 1, number)) / number, peak / 1024, result))
-
-
-def call(setup):
-    """The best of up to three timings after a warm-up, in a forked process, with the memory that the call adds."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=_time_call, args=(setup, theirs))
-    process.start()
-    theirs.close()
-    found = ours.recv()
-    process.join()
-    return found
+    seconds = min(timer.repeat(3 if first < 1 else 1, number)) / number
+    os.sched_setaffinity(0, cores)
+    return Measure(seconds, peak / 1024, result)
 
 
 def program(*arguments):

@@ -10,9 +10,9 @@ from pathlib import Path
 import ray
 
 
-def connect():
+def connect(cpus=2):
     # The rivals' functions live beside this file, which local workers can import from.
-    ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False)
+    ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
 
 
 def transform_copy(checkpoint, source, output):
@@ -85,10 +85,10 @@ def _loop(config):
     Path(config["output"]).write_text(str(total.item()))
 
 
-def _fit(trainer, ds, output, cpus=1, **options):
+def _fit(trainer, ds, output, **options):
     from ray import train
 
-    scaling = train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": cpus})
+    scaling = train.ScalingConfig(num_workers=2)
     with tempfile.TemporaryDirectory() as storage:
         options |= {"scaling_config": scaling, "run_config": train.RunConfig(storage_path=storage)}
         trainer(_loop, train_loop_config={"output": output}, datasets={"train": ds}, **options).fit()
@@ -106,9 +106,8 @@ def _tensors_by_hand(checkpoint, source):
 def train_streamed(checkpoint, source, output):
     from ray.train.torch import TorchTrainer
 
-    connect()
-    # Workers that each held a CPU would stall the stream; at 0 the stage keeps both.
-    _fit(TorchTrainer, _tensors_by_hand(checkpoint, source), output, cpus=0)
+    connect(cpus=4)  # With two, the workers would hold both and the stream would stall.
+    _fit(TorchTrainer, _tensors_by_hand(checkpoint, source), output)
 
 
 def train_materialized(checkpoint, source, output):

@@ -24,6 +24,7 @@ from rl_preproc.spaces import examples, nest
 
 def _product(checkpoint, obs):
     policy = Policy.from_checkpoint(checkpoint)
+    policy.program("action")
     return lambda: policy.predict(obs)["action"]
 
 
