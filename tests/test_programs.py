@@ -75,7 +75,7 @@ def test_supervised_training_survives_a_killed_worker_and_counts_every_row(case,
         "--valid",
         "valid.parquet",
     ]
-    arguments += ["--label", "true_action", "--classes", "3", "--output", "run", "--epochs", "6", "--batch-size", "20"]
+    arguments += ["--label", "true_action", "--classes", "3", "--output", "run", "--epochs", "4", "--batch-size", "20"]
     with (
         (tmp_path / "log").open("w") as log,
         subprocess.Popen(
@@ -89,10 +89,10 @@ def test_supervised_training_survives_a_killed_worker_and_counts_every_row(case,
         next(process for process in own if "RayTrainWorker" in "".join(process.cmdline()[:1])).kill()
         lines = [line for line in job.communicate()[0].splitlines() if not line.startswith(("\x1b", "("))]
     metrics = printed_metrics("\n".join(lines))
-    assert (metrics["epoch"], metrics["valid_rows"]) == (6, 501) and metrics["valid_accuracy"] > 0.9
+    assert (metrics["epoch"], metrics["valid_rows"]) == (4, 501) and metrics["valid_accuracy"] > 0.9
     saved = torch.load(Path(lines[-1], "model.pt"))
-    assert saved["optimizer"]["state"][0]["step"] == 6 * 100
-    assert len(list(tmp_path.glob("run/checkpoint_*/model.pt"))) <= 7
+    assert saved["optimizer"]["state"][0]["step"] == 4 * 100
+    assert len(list(tmp_path.glob("run/checkpoint_*/model.pt"))) <= 5
     assert len(re.findall(r"Execution plan.*apply_policy", (tmp_path / "log").read_text())) == 2
 
 

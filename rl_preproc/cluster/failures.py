@@ -24,7 +24,8 @@ def bounded_attempts() -> Iterator[None]:
     do not count, and memory kills do. Ray's own `max_retries` has it the other way round, and also keeps
     Ray Data from fusing the stage with the next.
     """
-    task = str(ray.get_runtime_context().get_task_id())
+    context = ray.get_runtime_context()
+    task = f"{context.get_node_id()}-{context.get_task_id()}"  # Task ids alone repeat from one Ray to the next.
     if task not in _calls:
         _calls.clear()
     _calls[task] += 1

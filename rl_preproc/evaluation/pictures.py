@@ -24,7 +24,12 @@ _LEGEND_TRIALS = 8
 def plot_returns(report: Report, file: Any = None) -> Any:
     """A histogram of the returns with their mean and interquartile mean, as a matplotlib Figure."""
     figure, axes = _axes(f"Returns of {len(report.returns)} episodes", "return", "episodes")
-    axes.hist(report.returns[np.isfinite(report.returns)], bins=20, color="#9db7d5", edgecolor="white")
+    returns = report.returns[np.isfinite(report.returns)]
+    bins: Any = 20
+    if (returns == returns.round()).all():  # Bins of a fractional width would show gaps that are not there.
+        width = np.ptp(returns) // 25 + 1
+        bins = np.arange(returns.min() - 0.5, returns.max() + width, width)
+    axes.hist(returns, bins=bins, color="#9db7d5", edgecolor="white")
     summary = report.summary["return"]
     for key, label, colour in (("mean", "mean", "#c0392b"), ("iqm", "interquartile mean", "#1e6b3a")):
         axes.axvline(summary[key], color=colour, label=f"{label} {summary[key]:.4g}, with its 95% interval")
