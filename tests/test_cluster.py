@@ -59,9 +59,11 @@ def test_every_job_runs_without_the_checkpoint_and_survives_a_lost_node(case, no
     expected = pre.transform_batch(golden)
 
     def lose_a_node():
-        while len(list(tmp_path.glob("rows-*"))) < 2:
+        while not (busy := list(tmp_path.glob("rows-*"))):
             time.sleep(0.02)
-        nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
+        raylet = psutil.Process(int(busy[0].name.removeprefix("rows-"))).ppid()
+        (node,) = [one for one in nodes.worker_nodes if one.all_processes["raylet"][0].process.pid == raylet]
+        nodes.remove_node(node, allow_graceful=False)
 
     killer = threading.Thread(target=lose_a_node, daemon=True)
     killer.start()

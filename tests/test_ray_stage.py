@@ -29,7 +29,7 @@ def test_it_works_in_a_chain(case, ray2):
 
 
 def test_one_block_is_shared_out_and_each_worker_unpacks_the_policy_once(case, ray2, tmp_path):
-    pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path, pause=0.1)
+    pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path, pair=True)
     ds = ray.data.from_arrow(random_table(40_000))
     for _ in range(2):
         assert pre.transform(ds, batch_size=4000).count() == 40_000
