@@ -25,8 +25,7 @@ def die(folder, times):
 
 
 class Spy:
-    def __init__(self, runner, folder, pause, kills, pair):
-        self.pair = pair
+    def __init__(self, runner, folder, pause, kills):
         self.runner, self.folder, self.pause, self.kills = runner, Path(folder), pause, kills
 
     def lanes(self):
@@ -42,17 +41,14 @@ class Spy:
 
     def __call__(self, feed):
         die(self.folder, self.kills)
-        deadline = time.monotonic() + 60
-        while self.pair and len(list(self.folder.glob("unpacked-*"))) < 2 and time.monotonic() < deadline:
-            time.sleep(0.05)  # Until a second worker is at it too.
         time.sleep(self.pause)
         self._note("rows", f"{len(feed['obs'])} ")
         return self.runner(feed)
 
 
-def spied(pre, folder, pause=0, kills=0, pair=False):
+def spied(pre, folder, pause=0, kills=0):
     for program in pre.broadcast.value.programs.values():
-        object.__setattr__(program, "runner", Spy(program.runner, folder, pause, kills, pair))
+        object.__setattr__(program, "runner", Spy(program.runner, folder, pause, kills))
     return pre
 
 

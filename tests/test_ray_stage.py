@@ -13,7 +13,7 @@ import ray
 import torch
 from ray.data.preprocessors import Chain, Concatenator, StandardScaler
 from rllib_oracle import LOGGED, assert_matches
-from spies import random_table, spied
+from spies import random_table, rows_run, spied
 
 from rl_preproc import InputError, PolicyPreprocessor, SchedulingError
 
@@ -29,12 +29,12 @@ def test_it_works_in_a_chain(case, ray2):
 
 
 def test_one_block_is_shared_out_and_each_worker_unpacks_the_policy_once(case, ray2, tmp_path):
-    pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path, pair=True)
+    pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path)
     ds = ray.data.from_arrow(random_table(40_000))
     for _ in range(2):
-        assert pre.transform(ds, batch_size=4000).count() == 40_000
+        assert pre.transform(ds, batch_size=4000).materialize().num_blocks() == 10
     assert pre.broadcast.handle() is pre.broadcast.handle()
-    assert len(list(tmp_path.glob("rows-*"))) >= 2
+    assert rows_run(tmp_path) == 80_000
     assert {file.read_text() for file in tmp_path.glob("unpacked-*")} == {"."}
     assert pre.transform(ds).materialize().num_blocks() >= 2
 
