@@ -67,6 +67,11 @@ def unbounded(shape: tuple[int, ...], dtype: Any = np.float32) -> Box:
     return Box(-np.inf, np.inf, shape, dtype)
 
 
+def unsquash(raw: Any, low: Any, high: Any) -> Any:
+    """Stretch arrays or tensors from [-1, 1] to a Box's bounds."""
+    return low + (raw + 1) * (high - low) / 2
+
+
 def categories(space: Space) -> list[int] | None:
     """The number of choices in each part of a Discrete or MultiDiscrete; None for other spaces."""
     if isinstance(space, Discrete):

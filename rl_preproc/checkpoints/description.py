@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints import decoding, trusted
+from rl_preproc.checkpoints import decoding, user_files
 from rl_preproc.errors import CheckpointError, UnsupportedError
 
 AgentID = str | int
@@ -26,7 +26,7 @@ class UserCode:
     state: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return trusted.unship, (self.label, trusted.ship(self.cls, vars(self)), UserCode)
+        return user_files.unship, (self.label, user_files.ship(self.cls, vars(self)), UserCode)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -115,10 +115,7 @@ def origin(config: dict[str, Any]) -> dict[str, Any]:
     """The env that an algorithm's config names, as `Description` holds it."""
     env, options = config.get("env"), config.get("env_config") or {}
     simple = isinstance(options, dict) and all(map(_is_simple, options.values()))
-    return {
-        "env_id": env if isinstance(env, str) else None,
-        "env_config": decoding.plain(options) if simple else None,
-    }
+    return {"env_id": env if isinstance(env, str) else None, "env_config": decoding.plain(options) if simple else None}
 
 
 def _is_simple(value: Any) -> bool:

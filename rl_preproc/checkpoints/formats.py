@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 
-from rl_preproc.checkpoints import decoding, ranking, saved
+from rl_preproc.checkpoints import decoding, ranking, saved, trials
+from rl_preproc.checkpoints.components import CTOR
 from rl_preproc.checkpoints.description import Reader
-from rl_preproc.checkpoints.new_stack import CTOR, NewStackReader
+from rl_preproc.checkpoints.new_stack import NewStackReader
 from rl_preproc.checkpoints.old_stack import OldStackReader
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError
@@ -30,7 +31,7 @@ def open_source(source: object, trust: Trust | None) -> Reader:
             decoding.find(folder, stem) for stem in (CTOR, "module_state", "algorithm_state")
         ):
             return NewStackReader(folder, trust)
-        if ranking.trial_folders(folder):
+        if trials.trial_folders(folder):
             best = ranking.best_checkpoint(folder)
             # At this level it shows without any logging set-up.
             logger.warning("Using %s, the run's best checkpoint: %s is %g.", best.path, best.metric, best.score)

@@ -2,59 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from functools import cached_property
 from typing import Any
 
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.components import CTOR, built_in, digest
 from rl_preproc.checkpoints.description import (
     AgentID,
     Description,
     Part,
     UserCode,
     origin,
-    read_filter,
     read_model_config,
     read_weights,
 )
 from rl_preproc.checkpoints.inert import Record
+from rl_preproc.checkpoints.pipelines import Pipeline
 from rl_preproc.checkpoints.space_formats import read_space
 from rl_preproc.checkpoints.trusted import Trust, require_class
 from rl_preproc.errors import CheckpointError, UnsupportedError
 from rl_preproc.storage import Location
 
-CTOR = "class_and_ctor_args"
 MODULES = "learner_group/learner/rl_module"
-# Connectors that only move data about; a batch of arrays has no use for them.
-_PLUMBING = {
-    "AddObservationsFromEpisodesToBatch",
-    "AddStatesFromEpisodesToBatch",
-    "AddTimeDimToBatchAndZeroPad",
-    "AgentToModuleMapping",
-    "BatchIndividualItems",
-    "GetActions",
-    "ListifyDataForVectorEnv",
-    "ModuleToAgentUnmapping",
-    "NumpyToTensor",
-    "RemoveSingleTsTimeRankFromBatch",
-    "TensorToNumpy",
-    "UnBatchToIndividualItems",
-}
-
-
-def _built_in(cls: Record | None) -> str | None:
-    """The short name of one of RLlib's own classes; its examples count as users' code."""
-    if cls and cls.name.startswith(("ray.rllib.algorithms.", "ray.rllib.connectors.", "ray.rllib.core.")):
-        return cls.name.rpartition(".")[2].lstrip("_")
-    return None
-
-
-def _digest(folder: Location) -> str:
-    files = [Location(folder.fs, entry.path) for entry in folder.entries(recursive=True) if entry.is_file]
-    return hashlib.sha256(b"".join(map(decoding.read_bytes, files))).hexdigest()
 
 
 class NewStackReader:
@@ -77,7 +48,7 @@ class NewStackReader:
             self._config = decoding.fields(args[0] if args else kwargs["config"])
         self._before = self._pipeline("env_to_module_connector")
         self._after = self._pipeline("module_to_env_connector")
-        names = [_built_in(cls) for cls, _, _ in self._before.connectors] if self._before else []
+        names = [built_in(cls) for cls, _, _ in self._before.connectors] if self._before else []
         self.multi_agent = "AgentToModuleMapping" in names or len(self._modules) > 1
         self.agent_ids: list[AgentID] = self._before.agents() if self._before and self.multi_agent else []
 
@@ -90,11 +61,11 @@ class NewStackReader:
         root = Location(folder.fs, above)
         return root if found and any(entry.is_file for entry in root.entries()) else None
 
-    def _pipeline(self, name: str) -> _Pipeline | None:
+    def _pipeline(self, name: str) -> Pipeline | None:
         if self._root:
             for folder in (self._root / "env_runner", self._root, self._root / "eval_env_runner"):
                 if (folder / name).is_dir():
-                    return _Pipeline(folder / name, self._trust)
+                    return Pipeline(folder / name, self._trust)
         # Offline algorithms save no pipelines, which is harmless when they had the default ones.
         if self._config.get(f"_{name}") is not None:
             raise CheckpointError(
@@ -123,10 +94,7 @@ class NewStackReader:
                 f"{folder} holds {saved['class'].label} without its spaces. Expected an RLModule saved by "
                 "Ray 2.40 or later; restore it in its own Ray version and save it again from a newer one."
             )
-        network_space, action_space = (
-            read_space(kwargs["observation_space"]),
-            read_space(kwargs["action_space"]),
-        )
+        network_space, action_space = (read_space(kwargs["observation_space"]), read_space(kwargs["action_space"]))
         observation_space, before = network_space, []
         if self._before:
             observation_space, env_actions = self._before.spaces(agent_id if self.agent_ids else None)
@@ -157,71 +125,16 @@ class NewStackReader:
         )
 
     def _network(self, folder: Location, cls: Record, kwargs: dict[str, Any], actions: Space) -> Part:
-        name, catalog = _built_in(cls), kwargs.get("catalog_class")
+        name, catalog = built_in(cls), kwargs.get("catalog_class")
         if ".tf." in cls.name or self._config.get("framework_str", "torch") != "torch":
             raise UnsupportedError(f"{cls.label} is a TensorFlow module; only torch checkpoints are supported.")
         settings = {"action_space": actions, "inference_only": bool(kwargs.get("inference_only"))}
-        if name and (catalog is None or _built_in(catalog)):
+        if name and (catalog is None or built_in(catalog)):
             return Part(name, {**settings, "model": read_model_config(kwargs["model_config"])})
-        code = UserCode(catalog.label if name and catalog else cls.label, _digest(folder))
+        code = UserCode(catalog.label if name and catalog else cls.label, digest(folder))
         if self._trust:
             saved = self._trust.load(folder, CTOR)
             args, real = saved["ctor_args_and_kwargs"]
             require_class(real.get("catalog_class"), code.label)
             code = UserCode(code.label, code.digest, require_class(saved["class"], cls.label), args, real)
         return Part(name or cls.label, settings, code)
-
-
-class _Pipeline:
-    """A saved connector pipeline: its input spaces, and its connectors in order."""
-
-    def __init__(self, folder: Location, trust: Trust | None) -> None:
-        self._folder, self._trust = folder, trust
-        self._spaces, kwargs = decoding.load(folder, CTOR)["ctor_args_and_kwargs"]
-        self.connectors = kwargs["connectors"]
-
-    @cached_property
-    def _read_spaces(self) -> tuple[Any, Any]:
-        return read_space(self._spaces[0]), read_space(self._spaces[1])
-
-    def agents(self) -> list[AgentID]:
-        observations, actions = self._read_spaces
-        by_agent = isinstance(observations, Dict) and isinstance(actions, Dict)
-        return list(observations.keys()) if by_agent and set(observations) == set(actions) else []
-
-    def spaces(self, agent_id: AgentID | None) -> tuple[Space, Space]:
-        observations, actions = self._read_spaces
-        return (observations, actions) if agent_id is None else (observations[agent_id], actions[agent_id])
-
-    def parts(self, agent_id: AgentID | None, multi_agent: bool) -> list[Part]:
-        parts = []
-        for index, (cls, _, kwargs) in enumerate(self.connectors):
-            name = _built_in(cls)
-            if name is None:
-                by_agent = {"by_agent": multi_agent and bool(self.agents())}
-                parts.append(Part(cls.label, by_agent, self._user_code(index, cls.label)))
-            elif name == "MeanStdFilter":
-                if any(part.name == name for part in parts):
-                    raise UnsupportedError("two MeanStdFilters are not supported: RLlib saves only one's state.")
-                parts.append(self._filter(agent_id))
-            elif name not in _PLUMBING:
-                settings = decoding.plain({k: v for k, v in kwargs.items() if not k.startswith("input_")})
-                only = settings.pop("agent_ids", None) if settings.pop("multi_agent", False) else None
-                if not only or agent_id in only:
-                    parts.append(Part(name, settings))
-        return parts
-
-    def _filter(self, agent_id: AgentID | None) -> Part:
-        by_agent = decoding.load(self._folder / "MeanStdFilter", "state")
-        if None not in by_agent and agent_id not in by_agent:
-            raise CheckpointError(f"the MeanStdFilter is per agent; pass agent_id, one of {list(by_agent)}.")
-        state = by_agent[None if None in by_agent else agent_id]
-        return read_filter(state, state["de_mean_to_zero"], state["de_std_to_one"], state["clip_by_value"])
-
-    def _user_code(self, index: int, label: str) -> UserCode:
-        if not self._trust:
-            return UserCode(label, _digest(self._folder))
-        cls, args, kwargs = self._trust.load(self._folder, CTOR)["ctor_args_and_kwargs"][1]["connectors"][index]
-        folder = self._folder / label.rpartition(".")[2]
-        state = self._trust.load(folder, "state") if folder.is_dir() else None
-        return UserCode(label, _digest(self._folder), require_class(cls, label), args, kwargs, state)

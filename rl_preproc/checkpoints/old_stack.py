@@ -130,9 +130,4 @@ def _network_settings(config: dict[str, Any], raw: Space, actions: Space) -> dic
                     f"the old-stack option {option}={model[option]!r} is not supported; default models are."
                 )
     noise = decoding.plain(config.get("exploration_config") or {}).get("type")
-    return {
-        **settings,
-        "layer_norm": "ParameterNoise" in str(noise),
-        "raw_space": raw,
-        "action_space": actions,
-    }
+    return {**settings, "layer_norm": "ParameterNoise" in str(noise), "raw_space": raw, "action_space": actions}

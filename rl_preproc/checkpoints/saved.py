@@ -65,11 +65,7 @@ def write(description: Description, folder: Location) -> None:
         raise OutputError(f"{folder} is a file; pass a folder.")
     content, arrays = _encode(description)
     digest = hashlib.sha256(arrays).hexdigest()
-    header = {
-        "format_version": FORMAT_VERSION,
-        "arrays": f"arrays-{digest[:16]}.safetensors",
-        "sha256": digest,
-    }
+    header = {"format_version": FORMAT_VERSION, "arrays": f"arrays-{digest[:16]}.safetensors", "sha256": digest}
     earlier = _header(folder)["arrays"] if (folder / DESCRIPTION).is_file() else None
     # The description switches over in one move, so an earlier policy stays whole until the new one is.
     (folder / str(header["arrays"])).replace(arrays)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from rl_preproc.cli import options
+from rl_preproc.defaults import METRIC
 
 
 @click.command()
@@ -39,7 +40,7 @@ def _printable(text: str) -> str:
 
 @click.command()
 @click.argument("run")
-@click.option("--metric", default="env_runners/episode_return_mean", show_default=True, help="A logged key.")
+@click.option("--metric", default=METRIC, show_default=True, help="A logged key.")
 @click.option("--mode", type=click.Choice(["max", "min"]), default="max", show_default=True)
 @click.option("--all", "every", is_flag=True, help="List every checkpoint, best first.")
 @click.option("--plot", metavar="FILE", help="Draw the learning curves.")
@@ -60,10 +61,7 @@ def best(run: str, metric: str, mode: str, every: bool, plot: str | None, as_jso
         for one in ranked:
             click.echo(f"{one.score:12.6g}  iteration {one.iteration:<6} {one.path}")
     else:
-        click.echo(
-            f"{metric} is {ranked[0].score:g} at iteration {ranked[0].iteration} of {ranked[0].trial}",
-            err=True,
-        )
+        click.echo(f"{metric} is {ranked[0].score:g} at iteration {ranked[0].iteration} of {ranked[0].trial}", err=True)
         click.echo(ranked[0].path)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from rl_preproc.cli import options
+from rl_preproc.defaults import MAX_STEPS
 
 
 @click.command()
@@ -13,7 +14,7 @@ from rl_preproc.cli import options
 @click.option("--episodes", type=click.IntRange(1), default=100, show_default=True)
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Episode i starts from seed + i.")
 @click.option("--workers", type=click.IntRange(0), default=0, show_default=True, help="Ray tasks; 0 starts no Ray.")
-@click.option("--max-steps", type=click.IntRange(1), default=100_000, show_default=True, help="Cut episodes here.")
+@click.option("--max-steps", type=click.IntRange(1), default=MAX_STEPS, show_default=True, help="Cut episodes here.")
 @click.option("--plot", metavar="FILE", help="Draw the distribution of returns.")
 @click.option("--gif", metavar="FILE", help="Film the first episode.")
 @options.as_json

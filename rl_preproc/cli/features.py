@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from rl_preproc.cli import options
+from rl_preproc.defaults import GPU_SHARE
 
 
 def _column(name: str, text: str) -> Any:
@@ -43,7 +44,9 @@ def _column(name: str, text: str) -> Any:
 @click.option("--raw-recording", is_flag=True, help="The RLlib recording was made without a filter.")
 @click.option("--address", help="A Ray cluster.  [default: RAY_ADDRESS, or a local Ray]")
 @options.device
-@click.option("--num-gpus", type=float, default=0.25, show_default=True, help="A worker's share, with --device cuda.")
+@click.option(
+    "--num-gpus", type=float, default=GPU_SHARE, show_default=True, help="A worker's share, with --device cuda."
+)
 @options.loading
 def features(checkpoint: str, input: str, output: str, obs_column: list[str], **settings: Any) -> None:
     """Apply a policy to Parquet, CSV, JSON Lines or RLlib recordings, and write a Parquet folder."""

@@ -44,12 +44,7 @@ def stacked(*options: Callable[..., Any]) -> Callable[..., Any]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 outputs = click.option(
-    "--outputs",
-    default="action",
-    callback=split,
-    metavar="NAME[,NAME...]",
-    show_default=True,
-    help="See `inspect`.",
+    "--outputs", default="action", callback=split, metavar="NAME[,NAME...]", show_default=True, help="See `inspect`."
 )
 device = click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
 loading = stacked(
@@ -68,9 +63,7 @@ loading = stacked(
     ),
     click.option("--accept-empty-filter", is_flag=True, help="Accept a filter that was saved with no samples."),
     click.option(
-        "--normalize-actions/--no-normalize-actions",
-        default=None,
-        help="For a module saved without its algorithm.",
+        "--normalize-actions/--no-normalize-actions", default=None, help="For a module saved without its algorithm."
     ),
 )
 

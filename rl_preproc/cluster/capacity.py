@@ -10,20 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
 import ray
-from ray.util import (
-    get_current_placement_group,
-    placement_group,
-    placement_group_table,
-    remove_placement_group,
-)
+from ray.util import get_current_placement_group, placement_group, placement_group_table, remove_placement_group
 
+from rl_preproc.cluster.autoscaling import may_grow
 from rl_preproc.errors import SchedulingError
 
 logger = logging.getLogger("rl_preproc")
 
-GPU_SHARE = 0.25  # What a worker takes by default, so that Train workers fit beside it.
 _PATIENCE_S = 15
 _SIGN = "rl_preproc-asking:"
 
@@ -129,24 +123,3 @@ def _another_trial_is_training() -> bool:
     groups = {key: group["name"] for key, group in placement_group_table().items() if group["state"] == "CREATED"}
     askers = {name.split(":")[1] for name in groups.values() if name.startswith(_SIGN)}
     return any(key not in askers and not name.startswith(_SIGN) for key, name in groups.items())
-
-
-def may_grow() -> bool:
-    """Ray has no call for this. A fixed cluster runs the autoscaler's monitor without a config."""
-    on_head = ray.remote(_monitor_is_idle).options(
-        num_cpus=0, resources={"node:__internal_head__": 0.001}, scheduling_strategy="DEFAULT"
-    )
-    try:
-        return not ray.get(on_head.remote(), timeout=20)
-    except ray.exceptions.RayError:
-        return True
-
-
-def _monitor_is_idle() -> bool:
-    port = ":" + ray.get_runtime_context().gcs_address.rpartition(":")[2]
-    for process in psutil.process_iter(["cmdline"]):
-        arguments = process.info["cmdline"] or []
-        is_monitor = any("autoscaler" in word and word.endswith("monitor.py") for word in arguments)
-        if is_monitor and any(word.startswith("--gcs-address") and word.endswith(port) for word in arguments):
-            return not any(word.startswith("--autoscaling-config") for word in arguments)
-    return False  # KubeRay, for one, keeps its autoscaler in another container.

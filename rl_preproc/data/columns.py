@@ -50,13 +50,7 @@ class Settings:
 
     @property
     def inputs(self) -> list[str]:
-        others = [
-            self.episode_column,
-            self.step_column,
-            self.action_column,
-            self.reward_column,
-            self.agent_column,
-        ]
+        others = [self.episode_column, self.step_column, self.action_column, self.reward_column, self.agent_column]
         return list(dict.fromkeys([*self.obs_columns, *filter(None, others)]))
 
     @property

@@ -12,10 +12,10 @@ from ray.data import Preprocessor
 
 from rl_preproc.checkpoints import decoding
 from rl_preproc.cluster.broadcast import Broadcast
-from rl_preproc.cluster.capacity import GPU_SHARE
 from rl_preproc.data import batches, ray_stage
 from rl_preproc.data.columns import Settings
 from rl_preproc.data.stage import Stage
+from rl_preproc.defaults import GPU_SHARE
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.policy import Policy
@@ -106,12 +106,7 @@ class PolicyPreprocessor(Preprocessor):
         memory: float | None = None,
         concurrency: Any = None,
     ) -> ray.data.Dataset:
-        options = {
-            "batch_size": batch_size,
-            "num_cpus": num_cpus,
-            "memory": memory,
-            "concurrency": concurrency,
-        }
+        options = {"batch_size": batch_size, "num_cpus": num_cpus, "memory": memory, "concurrency": concurrency}
         return ray_stage.plan(ds, self.broadcast, self.num_gpus, **options)
 
     def _transform_batch(self, data: Any) -> Any:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rl_preproc.data import arrays, columns
 from rl_preproc.data.columns import Settings
 from rl_preproc.data.episodes import Episodes
+from rl_preproc.data.identity import row_identity
 from rl_preproc.errors import InputError
 from rl_preproc.policy import names
 from rl_preproc.policy.noise import row_noise
 from rl_preproc.policy.policy import Policy
 from rl_preproc.policy.program import Program
-from rl_preproc.spaces import Arrays, unbounded
+from rl_preproc.spaces import Arrays, unbounded, unsquash
 
 # Multiplications in a task of a few tenths of a second: long beside Ray's overhead, short enough to share out.
 _TASK_COST = 2**34
@@ -107,7 +106,7 @@ class Stage:
         feed, bad = _merged(now, rows)
         if names.NOISE in program.inputs:
             width = program.inputs[names.NOISE].shape[0]
-            feed[names.NOISE] = row_noise(obs.values | self._identity(table), rows, width, settings.seed)
+            feed[names.NOISE] = row_noise(obs.values | row_identity(table, settings), rows, width, settings.seed)
         strict = settings.on_bad_rows == "error"
         for reading in now if strict else ():
             reading.refuse()
@@ -125,33 +124,8 @@ class Stage:
         reading = columns.read(table, str(self.settings.action_column), program.action_space, name, program)
         for leaf, (low, high) in program.unsquashed.items() if self.settings.raw_actions else ():
             key = name + leaf.removeprefix("action")
-            reading.values[key] = low + (reading.values[key] + 1) * (high - low) / 2
+            reading.values[key] = unsquash(reading.values[key], low, high)
         return reading
-
-    def _identity(self, table: pa.Table) -> Arrays:
-        """The scalar columns, which let rows with equal observations draw different actions."""
-        import pandas as pd
-
-        settings, identity = self.settings, {}
-        keyed = settings.episode_column and settings.step_column
-        chosen: Any = (settings.episode_column, settings.step_column, settings.agent_column)
-        for name, column in zip(table.column_names, map(arrays.plain, table.columns)):
-            if name in settings.obs_columns or (keyed and name not in chosen):
-                continue
-            if pa.types.is_timestamp(column.type):  # pandas and Parquet differ in their units.
-                column = column.cast(pa.timestamp("us", column.type.tz), safe=False).cast(pa.int64())
-            elif (
-                pa.types.is_temporal(column.type)
-                or pa.types.is_boolean(column.type)
-                or pa.types.is_decimal(column.type)
-            ):
-                column = column.cast(pa.string())
-            if arrays.is_text(column.type):
-                identity[name] = pd.util.hash_array(column.fill_null("").to_numpy(zero_copy_only=False))
-            elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-                wide = pc.fill_null(column.cast(pa.float64(), safe=False), np.nan).to_numpy()
-                identity[name] = np.nan_to_num(wide + 0.0, nan=np.pi).view(np.uint64)
-        return identity
 
 
 def _merged(readings: list[columns.Reading], rows: int) -> tuple[Arrays, np.ndarray]:

@@ -15,10 +15,7 @@ def tensor_shapes(stage: Any) -> dict[str, tuple[int, ...] | None]:
     """The shape of each column or struct field to convert; None where it is already right, or varies."""
     shapes: dict[str, tuple[int, ...] | None] = dict.fromkeys(stage.settings.added)
     settings = stage.settings
-    for column, kind in (
-        (settings.obs_column, "observation_space"),
-        (settings.action_column, "action_space"),
-    ):
+    for column, kind in ((settings.obs_column, "observation_space"), (settings.action_column, "action_space")):
         if isinstance(column, str):
             forms = [{x.name: x.space.shape for x in leaves(getattr(p, kind), column)} for p in stage.programs.values()]
             shapes |= {column: None} | (forms[0] if all(form == forms[0] for form in forms) else {})

@@ -13,9 +13,10 @@ import ray
 from rl_preproc.cluster import capacity
 from rl_preproc.cluster.connection import connected
 from rl_preproc.cluster.tasks import run_tasks
+from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation.episode import Episode
-from rl_preproc.evaluation.play import MAX_STEPS, Player, shares
+from rl_preproc.evaluation.play import Player, shares
 from rl_preproc.evaluation.report import Report
 
 Metric = Callable[[Episode], float]
@@ -88,8 +89,6 @@ def _run(work: Callable[[list[range]], Any], parts: list[range], workers: int | 
         # Where the callers hold every CPU, as Train workers may, they lend theirs while they wait.
         resources = {"num_cpus": float(ray.available_resources().get("CPU", 0) >= 1)}
         if on_gpu:
-            capacity.require(
-                [capacity.Need("the policy", {"GPU": capacity.GPU_SHARE})], "Use workers=0, or device='cpu'."
-            )
-            resources["num_gpus"] = capacity.GPU_SHARE
+            capacity.require([capacity.Need("the policy", {"GPU": GPU_SHARE})], "Use workers=0, or device='cpu'.")
+            resources["num_gpus"] = GPU_SHARE
         yield from run_tasks(work, [[share] for share in parts], workers, **resources)

@@ -10,7 +10,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rl_preproc.checkpoints import ranking
+from rl_preproc.checkpoints.ranking import rank_checkpoints
+from rl_preproc.checkpoints.trials import read_trials
+from rl_preproc.defaults import METRIC
 from rl_preproc.errors import InputError, RLPreprocError
 from rl_preproc.evaluation import envs
 from rl_preproc.evaluation.play import Player
@@ -38,9 +40,9 @@ def plot_returns(report: Report, file: Any = None) -> Any:
     return _finish(figure, file)
 
 
-def plot_learning_curves(run: Any, file: Any = None, metric: str = ranking.DEFAULT_METRIC, mode: str = "max") -> Any:
+def plot_learning_curves(run: Any, file: Any = None, metric: str = METRIC, mode: str = "max") -> Any:
     """Each trial's metric by iteration, with dots on checkpoints and a star on the best, as a Figure."""
-    ranked, trials = ranking.rank_checkpoints(run, metric, mode), ranking.read_trials(run)
+    ranked, trials = rank_checkpoints(run, metric, mode), read_trials(run)
     figure, axes = _axes("Learning curves; dots are checkpoints", "training iteration", _text(metric))
     for trial in trials:
         scores = dict(sorted(trial.scores(metric).items()))
@@ -49,13 +51,7 @@ def plot_learning_curves(run: Any, file: Any = None, metric: str = ranking.DEFAU
         axes.plot(list(scores), list(scores.values()), "o-", markevery=[i in saved for i in scores], label=label)
     best = ranked[0]
     axes.plot(
-        best.iteration,
-        best.score,
-        "*",
-        markersize=18,
-        color="gold",
-        mec="black",
-        label=f"best: {best.score:.4g}",
+        best.iteration, best.score, "*", markersize=18, color="gold", mec="black", label=f"best: {best.score:.4g}"
     )
     axes.xaxis.get_major_locator().set_params(integer=True)
     return _finish(figure, file)

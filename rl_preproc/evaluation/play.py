@@ -18,7 +18,6 @@ from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.program import Program
 from rl_preproc.spaces import nest
 
-MAX_STEPS = 100_000
 _SEATS = 32
 
 
@@ -74,14 +73,7 @@ class Player:
         make_env = env_setup.factory(env, agents)
         policies = env_setup.match(make_env, agents)
         programs = {agent: one.program("action") for agent, one in policies.items()}
-        return cls(
-            programs,
-            make_env,
-            int(seed),
-            max_steps,
-            record,
-            any(p.device != "cpu" for p in policies.values()),
-        )
+        return cls(programs, make_env, int(seed), max_steps, record, any(p.device != "cpu" for p in policies.values()))
 
     def play(self, shares: list[range]) -> Iterator[Episode]:
         """Every episode of these shares, each to its end, so that short ones are not favoured."""
@@ -155,10 +147,8 @@ class Player:
             obs, rewards, terminated, truncated, infos = envs[seat].step(moves[seat])
             game[1] = self._kept({k: x for k, x in obs.items() if not (terminated.get(k) or truncated.get(k))})
             episode.length += 1
-            for (
-                agent,
-                reward,
-            ) in rewards.items():  # A reward may come some turns after the move that earned it.
+            # A reward may come some turns after the move that earned it.
+            for agent, reward in rewards.items():
                 episode.total_reward += float(reward)
                 actors[agent].reward[seat] += float(reward)
                 if agent in episode.agents:

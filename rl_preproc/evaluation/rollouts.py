@@ -9,23 +9,17 @@ import pyarrow as pa
 import ray.data
 
 from rl_preproc.cluster.broadcast import Broadcast, Handle
-from rl_preproc.cluster.capacity import GPU_SHARE
 from rl_preproc.cluster.failures import bounded_attempts
 from rl_preproc.data.arrays import ColumnFormat
 from rl_preproc.data.ray_stage import map_tables
+from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
 from rl_preproc.errors import InputError
-from rl_preproc.evaluation.play import MAX_STEPS, Player, shares
+from rl_preproc.evaluation.play import Player, shares
 from rl_preproc.spaces import children, leaves, pick
 
 
 def rollouts(
-    policy: Any,
-    env: Any = None,
-    episodes: int = 100,
-    seed: int = 0,
-    *,
-    max_steps: int = MAX_STEPS,
-    **loading: Any,
+    policy: Any, env: Any = None, episodes: int = 100, seed: int = 0, *, max_steps: int = MAX_STEPS, **loading: Any
 ) -> ray.data.Dataset:
     """The episodes that `evaluate` plays with the same arguments, lazily, with a row for each step.
 

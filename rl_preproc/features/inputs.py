@@ -1,4 +1,4 @@
-"""Find the input files, and cut their rows into units of work."""
+"""Find the input files, and their format."""
 
 from __future__ import annotations
 
@@ -20,9 +20,6 @@ _SOURCES: dict[str, type[Source]] = {"parquet": ParquetSource, "csv": CsvSource,
 _ENDINGS = {"parquet": "parquet", "pq": "parquet", "csv": "csv", "tsv": "csv"} | dict.fromkeys(
     ("jsonl", "ndjson", "json"), "jsonl"
 )
-UNIT_BYTES = 2**27
-# Each piece that begins inside a stretch must read through the rows before it.
-_PIECES_IN_A_STRETCH = 16
 
 
 @dataclass(frozen=True)
@@ -97,28 +94,3 @@ def _partition(folders: list[str]) -> dict[str, Any]:
     """Columns that are stored as folder names, as in date=2027-01-01."""
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
-
-
-@dataclass(frozen=True)
-class Piece:
-    source: Source
-    start: int
-    stop: int
-
-
-def cut(sources: list[Source], rows: int) -> list[list[Piece]]:
-    """Units of about `rows` rows and bounded size. They depend on the files alone, so a rerun finds the same."""
-    units: list[list[Piece]] = []
-    load = 1.0
-    for source in (source for source in sources if source.rows):
-        capacity = max(1, min(rows, UNIT_BYTES * source.rows // max(source.size, 1)))
-        breaks = source.breaks()
-        for first, last in zip(breaks, [*breaks[1:], source.rows]):
-            count = min(-(-(last - first) // capacity), _PIECES_IN_A_STRETCH)
-            for i in range(count):
-                piece = Piece(source, first + (last - first) * i // count, first + (last - first) * (i + 1) // count)
-                if (load := load + (piece.stop - piece.start) / capacity) > 1:
-                    units.append([])
-                    load = (piece.stop - piece.start) / capacity
-                units[-1].append(piece)
-    return units

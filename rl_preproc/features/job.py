@@ -1,4 +1,4 @@
-"""`generate_features`: plan the job, run what is not yet done, and publish the result."""
+"""`generate_features`: run what is not yet done, and publish the result."""
 
 from __future__ import annotations
 
@@ -18,18 +18,17 @@ from rl_preproc.cluster import capacity, connection
 from rl_preproc.cluster.tasks import run_tasks
 from rl_preproc.data.columns import Settings
 from rl_preproc.data.stage import Stage
+from rl_preproc.defaults import GPU_SHARE
 from rl_preproc.errors import InputError
 from rl_preproc.features import inputs
 from rl_preproc.features.folder import Folder, Job, Manifest
+from rl_preproc.features.plan import Task, plan
 from rl_preproc.features.readers import ReadFailure, ReadOptions, Source, blamed
 from rl_preproc.features.schemas import common_schema
-from rl_preproc.features.work import Task, Worker
+from rl_preproc.features.work import Worker
 from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
-
-_DEALT_ROWS = 2**20
-_MOST_BUCKETS = 256
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def generate_features(
     overwrite: bool = False,
     address: str | None = None,
     raw_recording: bool = False,
-    num_gpus: float = capacity.GPU_SHARE,
+    num_gpus: float = GPU_SHARE,
     progress: bool = True,
     **options: Any,
 ) -> Features:
@@ -122,24 +121,10 @@ def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Work
     return worker
 
 
-def _plan(worker: Worker, sources: list[Source], folder: Folder) -> tuple[list[Task], list[Task]]:
-    """The tasks that deal episodes into buckets, and those that each write a part."""
-    rows, size = sum(source.rows for source in sources), sum(source.size for source in sources)
-    # Large enough that the files are not tiny, and small enough that a short job uses every core.
-    unit_rows = worker.stage.task_rows * (4 if rows > 64 * worker.stage.task_rows else 1)
-    if not worker.stage.has_memory or not rows:
-        return [], [Task(folder.part(i), unit) for i, unit in enumerate(inputs.cut(sources, unit_rows) or [[]])]
-    count = max(-(-size // inputs.UNIT_BYTES), min(-(-rows // (4 * worker.stage.task_rows)), _MOST_BUCKETS))
-    units = inputs.cut(sources, _DEALT_ROWS)
-    dealing = [Task(folder.staging / f"{i:05}.dealt", unit, deal_into=count) for i, unit in enumerate(units)]
-    dealt = [task.target for task in dealing]
-    return dealing, [Task(folder.part(i), [], gather=(i, dealt)) for i in range(count)]
-
-
 def _run(
     worker: Worker, sources: list[Source], folder: Folder, address: str | None, gpus: float, progress: bool
 ) -> tuple[Manifest, int]:
-    dealing, writing = _plan(worker, sources, folder)
+    dealing, writing = plan(worker.stage, sources, folder)
     total, new_rows = sum(source.rows for source in sources), 0
     with ExitStack() as stack:
         # Starting Ray takes longer than a job of a few tasks.
@@ -162,14 +147,7 @@ def _run(
         left = [task for index, task in enumerate(writing) if index not in done]
         initial = sum(_footer(part).num_rows for part in done.values())
         bar = stack.enter_context(
-            tqdm(
-                total=total,
-                initial=initial,
-                unit=" rows",
-                unit_scale=True,
-                leave=False,
-                disable=not progress or None,
-            )
+            tqdm(total=total, initial=initial, unit=" rows", unit_scale=True, leave=False, disable=not progress or None)
         )
         try:
             list(run([task for task in dealing if left and not task.target.is_file()]))

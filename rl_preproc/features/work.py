@@ -13,20 +13,10 @@ from rl_preproc.data import arrays
 from rl_preproc.data.episodes import buckets
 from rl_preproc.data.stage import Stage
 from rl_preproc.errors import OutputError
-from rl_preproc.features.inputs import Piece
+from rl_preproc.features.plan import Piece, Task
 from rl_preproc.features.readers import blamed
 from rl_preproc.features.schemas import conformed
 from rl_preproc.storage import Location
-
-
-@dataclass(frozen=True)
-class Task:
-    target: Location
-    pieces: list[Piece]
-    # A policy with memory needs whole episodes. Its rows are first dealt into buckets, and then each
-    # bucket is gathered from all those files.
-    deal_into: int = 0
-    gather: tuple[int, list[Location]] | None = None
 
 
 @dataclass(frozen=True)
@@ -92,10 +82,7 @@ class Worker:
         schema, rows = self.apply(self.schema.empty_table()).schema, 0
         # Looking for repeats among floats costs a third of the writing time and finds none.
         repeating = [field.name for field in schema if arrays.is_text(field.type) or pa.types.is_integer(field.type)]
-        with (
-            target.replacing() as stream,
-            pq.ParquetWriter(stream, schema, use_dictionary=repeating) as writer,
-        ):
+        with target.replacing() as stream, pq.ParquetWriter(stream, schema, use_dictionary=repeating) as writer:
             for table in tables:
                 writer.write_table(table)
                 rows += len(table)

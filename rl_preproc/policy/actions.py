@@ -12,7 +12,7 @@ from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.policy.parts import Tensors, rows
 from rl_preproc.policy.user_connectors import Glimpse, UserConnector, from_rows, to_rows
-from rl_preproc.spaces import leaves
+from rl_preproc.spaces import leaves, unsquash
 
 
 class ActionSteps(torch.nn.Module):
@@ -90,7 +90,7 @@ class _Scaler(torch.nn.Module):
 
     def to_env(self, raw: torch.Tensor) -> torch.Tensor:
         if self.unsquash:
-            raw = self.low + (raw + 1) * (self.high - self.low) / 2
+            raw = unsquash(raw, self.low, self.high)
         return torch.minimum(torch.maximum(raw, self.low), self.high) if self.clip else raw
 
     def to_raw(self, action: torch.Tensor) -> torch.Tensor:

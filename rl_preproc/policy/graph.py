@@ -51,12 +51,7 @@ class Graph(torch.nn.Module):
     @property
     def offers(self) -> list[str]:
         distribution = self.network.distribution
-        offered = {
-            "action",
-            "processed_obs",
-            *self.network.offers,
-            *(distribution.offers if distribution else ()),
-        }
+        offered = {"action", "processed_obs", *self.network.offers, *(distribution.offers if distribution else ())}
         return [name for name in names.OUTPUTS if name in offered]
 
     def _initial_state(self) -> Arrays:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium.spaces import Space
@@ -26,6 +26,7 @@ class Memory:
 class Component(torch.nn.Module):
     """A step or a network, which may carry state from one step of an episode to the next."""
 
+    names: ClassVar[tuple[str, ...]] = ()  # Those of the RLlib classes that it stands for.
     needs_prev_action = False
     needs_prev_reward = False
 

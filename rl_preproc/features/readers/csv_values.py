@@ -59,10 +59,7 @@ class Evidence:
             if mark not in self.sure and (mark in self.kinds or not self.kinds):
                 fractions = column.filter(pc.match_substring_regex(column, _FRACTION[mark]))
                 doubtful = pc.match_substring_regex(fractions, _COULD_BE_THOUSANDS)
-                for found, rows in (
-                    (self.unsure, fractions),
-                    (self.sure, fractions.filter(pc.invert(doubtful))),
-                ):
+                for found, rows in ((self.unsure, fractions), (self.sure, fractions.filter(pc.invert(doubtful)))):
                     if len(rows):
                         found.setdefault(mark, rows[0].as_py())
         if not self.kinds:

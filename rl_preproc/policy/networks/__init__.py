@@ -5,11 +5,9 @@ A file here adds an algorithm by defining a `Network` whose `names` hold RLlib's
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,22 +15,17 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rl_preproc.checkpoints import limits
 from rl_preproc.checkpoints.description import Description
-from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.errors import CheckpointError
+from rl_preproc.policy.discovery import class_for
 from rl_preproc.policy.parts import Component, Memory, Tensors
-
-_KNOWN: dict[str, type[Network]] = {}
 
 
 class Network(Component):
     """Computes "dist_inputs" or else the raw "action" leaves, and whichever of `offers` are wanted."""
 
-    names: ClassVar[tuple[str, ...]] = ()
     module: Any
     distribution: Any = None
     offers: set[str]
-
-    def __init_subclass__(cls) -> None:
-        _KNOWN.update(dict.fromkeys(vars(cls).get("names", ()), cls))
 
     def __init__(self, policy: Description) -> None:
         super().__init__()
@@ -42,11 +35,7 @@ class Network(Component):
 
 
 def build_network(policy: Description) -> Network:
-    for file in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{file.name}")
-    cls = _KNOWN.get("user code" if policy.network.code else policy.network.name)
-    if cls is None:
-        raise UnsupportedError(f"{policy.network.name} is not supported; docs/checkpoints.md lists what is.")
+    cls = class_for(policy.network, __name__, "network")
     # Building draws initial weights, which must not move the caller's random state.
     with torch.random.fork_rng(devices=[]), _bounded(sum(w.size for w in policy.weights.values())):
         return cls(policy).eval().requires_grad_(False)

@@ -8,6 +8,7 @@ from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
 
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
+from rl_preproc.policy.discovery import USER_CODE
 from rl_preproc.policy.distributions import Distribution, Gaussian, SquashedGaussian, UserDistribution
 from rl_preproc.policy.networks import load_weights
 from rl_preproc.policy.networks.rl_module import RLModuleNetwork
@@ -20,7 +21,7 @@ _BOX = {"TorchDiagGaussian": Gaussian, "TorchSquashedGaussian": SquashedGaussian
 class UserModule(RLModuleNetwork):
     """A user's own RLModule or catalog, called only through RLlib's public methods."""
 
-    names = ("user code",)
+    names = (USER_CODE,)
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)

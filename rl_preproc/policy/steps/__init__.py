@@ -1,25 +1,22 @@
 """Frozen, batched forms of RLlib's observation connectors.
 
-A file here adds a connector by defining a `Step` whose `connector` is RLlib's class name for it.
+A file here adds a connector by defining a `Step` whose `names` hold RLlib's class name for it.
 """
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from typing import Any, ClassVar
+from typing import Any
 
 from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints.description import Description, Part
-from rl_preproc.errors import UnsupportedError
+from rl_preproc.policy.discovery import class_for
 from rl_preproc.policy.parts import Component, Memory, Tensors
 
 
 class Step(Component):
     """Turns the leaves of `space` into the leaves of `output_space`; both are named "obs..."."""
 
-    connector: ClassVar[str] = ""
     # RLlib's later connectors never see what such a step makes, as it bypasses the episode.
     must_be_last = False
     # Whether digits beyond float32 in the input can matter to the output.
@@ -41,13 +38,8 @@ class Step(Component):
 
 
 def build_steps(policy: Description) -> list[Step]:
-    for file in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{file.name}")
-    known = {cls.connector: cls for cls in Step.__subclasses__()}
     steps: list[Step] = []
     for part in policy.observation_steps:
-        cls = known.get("user code" if part.code else part.name)
-        if cls is None:
-            raise UnsupportedError(f"the connector {part.name} is not supported.")
+        cls = class_for(part, __name__, "connector")
         steps.append(cls(part, steps[-1].output_space if steps else policy.observation_space, policy))
     return steps

@@ -13,7 +13,7 @@ from rl_preproc.spaces import describe, flat_width, leaves, unbounded
 class Flatten(Step):
     """One float32 vector a row, with discrete parts one-hot."""
 
-    connector = "FlattenObservations"
+    names = ("FlattenObservations",)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)

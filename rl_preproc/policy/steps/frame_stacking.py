@@ -15,7 +15,7 @@ from rl_preproc.spaces import Arrays, unbounded
 class FrameStacking(Step):
     """The last frames along the channel axis, oldest first, with zeros before the episode's start."""
 
-    connector = "FrameStacking"
+    names = ("FrameStacking",)
     must_be_last = True
 
     def __init__(self, part: Part, space: Any, policy: Description) -> None:

@@ -14,14 +14,14 @@ from rl_preproc.spaces import categories, leaves
 class MeanStd(Step):
     """Standardises every leaf that is not discrete, with the saved statistics."""
 
-    connector = "MeanStdFilter"
+    names = ("MeanStdFilter",)
     wants_float64 = True
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)
         settings = part.settings
         self.scalers = torch.nn.ModuleList()
-        self.names = []
+        self.scaled = []
         for leaf, mean, var in zip(leaves(space, "obs"), settings["mean"], settings["var"], strict=True):
             if categories(leaf.space):
                 continue
@@ -33,10 +33,10 @@ class MeanStd(Step):
             std = np.sqrt(np.maximum(var, 0).astype(np.float32)) + np.float32(1e-6)
             scale = 1 / std if settings["destd"] else np.ones_like(std)
             self.scalers.append(_Scaler(mean * settings["demean"], scale, settings["clip"], leaf.space.dtype))
-            self.names.append(leaf.name)
+            self.scaled.append(leaf.name)
 
     def forward(self, obs: Tensors, memory: Memory) -> Tensors:
-        return obs | {name: scaler(obs[name]) for name, scaler in zip(self.names, self.scalers)}
+        return obs | {name: scaler(obs[name]) for name, scaler in zip(self.scaled, self.scalers)}
 
 
 class _Scaler(torch.nn.Module):

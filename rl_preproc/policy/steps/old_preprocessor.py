@@ -15,7 +15,7 @@ from rl_preproc.spaces import categories, children, describe
 class OldPreprocessor(Step):
     """The old stack's flattening, which has its own key order and honours `start`."""
 
-    connector = "ObsPreprocessor"
+    names = ("ObsPreprocessor",)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)

@@ -14,7 +14,7 @@ from rl_preproc.spaces import Arrays, flat_width, unbounded
 class PreviousActionsAndRewards(Step):
     """Puts the observation in a Dict beside the last actions and rewards, oldest first."""
 
-    connector = "PrevActionsPrevRewards"
+    names = ("PrevActionsPrevRewards",)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)

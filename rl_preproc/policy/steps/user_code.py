@@ -10,6 +10,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rl_preproc.checkpoints.description import Description, Part
 from rl_preproc.errors import InputError, UnsupportedError
+from rl_preproc.policy.discovery import USER_CODE
 from rl_preproc.policy.parts import Memory, Tensors
 from rl_preproc.policy.steps import Step
 from rl_preproc.policy.user_connectors import Glimpse, NeedsHistory, UserConnector, from_rows, stack, to_rows
@@ -32,7 +33,7 @@ class _Episode(SingleAgentEpisode):
 class UserStep(Step):
     """A user's env-to-module connector. A short trial run tells whether it needs the episode's past."""
 
-    connector = "user code"
+    names = (USER_CODE,)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)

@@ -1,0 +1,87 @@
+"""The new stack's saved connector pipelines."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from gymnasium.spaces import Dict, Space
+
+from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.components import CTOR, built_in, digest
+from rl_preproc.checkpoints.description import AgentID, Part, UserCode, read_filter
+from rl_preproc.checkpoints.space_formats import read_space
+from rl_preproc.checkpoints.trusted import Trust, require_class
+from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.storage import Location
+
+# Connectors that only move data about; a batch of arrays has no use for them.
+_PLUMBING = {
+    "AddObservationsFromEpisodesToBatch",
+    "AddStatesFromEpisodesToBatch",
+    "AddTimeDimToBatchAndZeroPad",
+    "AgentToModuleMapping",
+    "BatchIndividualItems",
+    "GetActions",
+    "ListifyDataForVectorEnv",
+    "ModuleToAgentUnmapping",
+    "NumpyToTensor",
+    "RemoveSingleTsTimeRankFromBatch",
+    "TensorToNumpy",
+    "UnBatchToIndividualItems",
+}
+
+
+class Pipeline:
+    """A saved connector pipeline: its input spaces, and its connectors in order."""
+
+    def __init__(self, folder: Location, trust: Trust | None) -> None:
+        self._folder, self._trust = folder, trust
+        self._spaces, kwargs = decoding.load(folder, CTOR)["ctor_args_and_kwargs"]
+        self.connectors = kwargs["connectors"]
+
+    @cached_property
+    def _read_spaces(self) -> tuple[Any, Any]:
+        return read_space(self._spaces[0]), read_space(self._spaces[1])
+
+    def agents(self) -> list[AgentID]:
+        observations, actions = self._read_spaces
+        by_agent = isinstance(observations, Dict) and isinstance(actions, Dict)
+        return list(observations.keys()) if by_agent and set(observations) == set(actions) else []
+
+    def spaces(self, agent_id: AgentID | None) -> tuple[Space, Space]:
+        observations, actions = self._read_spaces
+        return (observations, actions) if agent_id is None else (observations[agent_id], actions[agent_id])
+
+    def parts(self, agent_id: AgentID | None, multi_agent: bool) -> list[Part]:
+        parts = []
+        for index, (cls, _, kwargs) in enumerate(self.connectors):
+            name = built_in(cls)
+            if name is None:
+                by_agent = {"by_agent": multi_agent and bool(self.agents())}
+                parts.append(Part(cls.label, by_agent, self._user_code(index, cls.label)))
+            elif name == "MeanStdFilter":
+                if any(part.name == name for part in parts):
+                    raise UnsupportedError("two MeanStdFilters are not supported: RLlib saves only one's state.")
+                parts.append(self._filter(agent_id))
+            elif name not in _PLUMBING:
+                settings = decoding.plain({k: v for k, v in kwargs.items() if not k.startswith("input_")})
+                only = settings.pop("agent_ids", None) if settings.pop("multi_agent", False) else None
+                if not only or agent_id in only:
+                    parts.append(Part(name, settings))
+        return parts
+
+    def _filter(self, agent_id: AgentID | None) -> Part:
+        by_agent = decoding.load(self._folder / "MeanStdFilter", "state")
+        if None not in by_agent and agent_id not in by_agent:
+            raise CheckpointError(f"the MeanStdFilter is per agent; pass agent_id, one of {list(by_agent)}.")
+        state = by_agent[None if None in by_agent else agent_id]
+        return read_filter(state, state["de_mean_to_zero"], state["de_std_to_one"], state["clip_by_value"])
+
+    def _user_code(self, index: int, label: str) -> UserCode:
+        if not self._trust:
+            return UserCode(label, digest(self._folder))
+        cls, args, kwargs = self._trust.load(self._folder, CTOR)["ctor_args_and_kwargs"][1]["connectors"][index]
+        folder = self._folder / label.rpartition(".")[2]
+        state = self._trust.load(folder, "state") if folder.is_dir() else None
+        return UserCode(label, digest(self._folder), require_class(cls, label), args, kwargs, state)
