@@ -1,6 +1,7 @@
 """RLlib configs for tiny policies, by name."""
 
 import copy
+import importlib.util
 
 import numpy as np
 import torch
@@ -136,6 +137,8 @@ BUILT_IN = {
     "old_dqn_atoms": old(DQNConfig, hiddens=[8], num_atoms=5, **BUFFER),
     "old_sac": old(SACConfig, action=LEVERS, **BUFFER),
 }
+if importlib.util.find_spec("ray.rllib.algorithms.tqc"):
+    BUILT_IN["tqc"] = new(importlib.import_module("ray.rllib.algorithms.tqc").TQCConfig, action=LEVERS)
 TEAMS = {"team": team(), "team_lstm": team(False, LSTM)}
 USER_CODE = {
     "user_module": new(module=user.Linear),
