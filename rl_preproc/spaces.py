@@ -98,6 +98,13 @@ def describe(space: Space) -> str:
     return f"{type(space).__name__}{space.shape}"
 
 
+def order_is_open(space: Dict) -> bool:
+    """Whether the keys are unsorted, and yet values in sorted order would fit the parts in their own order."""
+    parts = children(space) or []
+    alike = [describe(part) for _, part in parts] == list(map(describe, space.values()))
+    return alike and [key for key, _ in parts] != list(space.keys())
+
+
 def examples(space: Space, name: str, rows: int, rng: np.random.Generator) -> Arrays:
     """Random valid rows of moderate size, for tracing and checking a graph."""
     batch = {}

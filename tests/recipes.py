@@ -16,11 +16,12 @@ from ray.rllib.algorithms.iql import IQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.connectors.common import AddObservationsFromEpisodesToBatch
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
-from toy_envs import SpaceEnv, TeamEnv
+from toy_envs import OrderedSamples, SpaceEnv, TeamEnv
 
 VECTOR = Box(-3, 3, (4,))
 IMAGE = Box(0, 1, (10, 10, 1))
@@ -123,7 +124,6 @@ BUILT_IN = {
     "sac_discrete": new(SACConfig, twin_q=False),
     "old_ppo": old(action=LEVERS, observation_filter="MeanStdFilter", model={"free_log_std": True}),
     "old_nested": old(obs=Dict({"z": Discrete(3, start=1), "a": VECTOR}), action=NESTED_ACTION),
-    "old_unsorted": old(obs=Dict([("z", VECTOR), ("a", VECTOR)])),
     "old_complex": old(obs=Tuple([Box(-1, 1, (2, 2)), VECTOR]), observation_filter="MeanStdFilter"),
     "old_ram": old(obs=Box(0, 255, (128,), np.uint8)),
     "old_cnn": old(obs=Box(0, 255, (10, 10, 1), np.uint8), model={"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1]]}),
@@ -151,12 +151,16 @@ USER_CODE = {
     "user_switches": new(module=user.Switches, action=MultiBinary(3)),
     "user_connector": new(steps=lambda: [user.Squares(), MeanStdFilter()]),
     "user_history": new(action=LEVERS, steps=lambda: [user.AddsLastStep(), MeanStdFilter()]),
+    "user_batch": new(steps=lambda: [AddObservationsFromEpisodesToBatch(), user.DoublesBatch()]),
     "user_action": new(action=LEVERS, after=lambda: [user.HalvesActions()]),
 }
 RECIPES = {
     **BUILT_IN,
     **TEAMS,
     **USER_CODE,
+    "late_filter": new(steps=lambda: [AddObservationsFromEpisodesToBatch(), MeanStdFilter()]),
+    "old_unsorted": old(obs=Dict([("z", VECTOR), ("a", VECTOR)])),
+    "old_ordered": old(obs=OrderedSamples([("z", VECTOR), ("a", VECTOR)])),
     "user_counting": new(steps=lambda: [user.Counts()]),
     "user_unsaved": new(steps=lambda: [user.InheritsScale(scale=0.1)]),
     "cartpole": lambda: PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0),

@@ -64,6 +64,20 @@ def test_episode_i_has_seed_plus_i_and_the_report_sums_up(case):
     assert "1 episodes" in str(evaluate(policy, env, 1, workers=0))
 
 
+def test_no_mean_hides_the_episodes_that_it_lacks(case):
+    class Faulty(SpaceEnv):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, np.nan if self.t == 10 else reward, *rest
+
+    metrics = {"short": lambda one: one.length if one.length < 10 else None}
+    report = evaluate(case("ppo").path, lambda: Faulty(env_of("ppo").args[0]), 20, workers=0, metrics=metrics)
+    long = (report.lengths >= 10).sum()
+    assert 0 < long < 20 and report.summary["return"]["mean"] is None
+    assert report.summary["short"]["mean"] == report.lengths[report.lengths < 10].mean()
+    assert f"short has no value in {long} episodes" in str(report) and "return is NaN" in str(report)
+
+
 def test_an_env_that_never_ends_is_cut(case):
     class Endless(SpaceEnv):
         def step(self, action):

@@ -169,6 +169,14 @@ def test_parquet_keeps_folder_columns_and_sheds_rays_types(features, policy):
     assert table["obs"].type == pa.fixed_shape_tensor(pa.float32(), [4])
 
 
+@pytest.mark.parametrize("name", ["b.csv.zip", "b.xlsx", "b.txt", "part-00001"])
+def test_a_file_that_may_hold_rows_is_skipped_only_on_request(features, name):
+    files = {"a.csv": CLEAN, "notes.txt": "hello", name: CLEAN}
+    with pytest.raises(InputError, match=f"{name}.*--format csv to skip it"):
+        features(files, obs_column=COLUMNS)
+    assert len(features(files, obs_column=COLUMNS, format="csv")) == 3
+
+
 def test_bad_rows_name_their_file_or_are_kept_and_counted(features, policy, tmp_path):
     files = {"good.parquet": pa.table({"obs": OBS}), "worse.parquet": pa.table({"obs": [None, OBS[0], [np.nan] * 4]})}
     with pytest.raises(InputError, match=r"worse\.parquet: column 'obs'"):

@@ -138,6 +138,15 @@ def test_live_use_asks_for_the_reward_and_takes_another_action(case):
     assert not np.allclose(own["dist_inputs"], second["dist_inputs"])
 
 
+def test_a_sample_is_not_fed_back_as_the_greedy_action(case):
+    policy, obs = Policy.from_checkpoint(case("lstm_previous").path), np.ones((1, 4))
+    first = policy.predict(obs, "sampled_action", state=None)
+    later = {"state": first["state"], "prev_reward": [1.0]}
+    with pytest.raises(InputError, match="pass prev_action"):
+        policy.predict(obs, "sampled_action", **later)
+    assert "sampled_action" in policy.predict(obs, "sampled_action", prev_action=first["sampled_action"], **later)
+
+
 def test_an_unpickled_policy_predicts_without_torch_or_ray(case, tmp_path):
     policy = Policy.from_checkpoint(case("filtered").path)
     expected = policy.predict(np.ones((1, 4)))["action"].tolist()

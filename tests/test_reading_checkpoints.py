@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgpack_numpy
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -24,7 +25,16 @@ from hypothesis.extra import numpy as hnp
 from ray import cloudpickle
 from rllib_oracle import assert_matches
 
-from rl_preproc import CheckpointError, Policy, PolicyPreprocessor, RLPreprocError, UnsupportedError, UntrustedCodeError
+from rl_preproc import (
+    CheckpointError,
+    InputError,
+    Policy,
+    PolicyPreprocessor,
+    RLPreprocError,
+    UnsupportedError,
+    UntrustedCodeError,
+    evaluate,
+)
 from rl_preproc.checkpoints import inert, limits
 from rl_preproc.policy.inspection import inspect_checkpoint
 
@@ -74,11 +84,78 @@ def test_an_old_stack_policy_folder_works_alone(case, tmp_path):
     assert acts_as_in_rllib(tmp_path / "mine", case("old_ppo"))
 
 
-def test_a_module_without_its_algorithm_does_not_guess_how_to_scale_actions(case, tmp_path):
-    shutil.copytree(f"{case('box').path}/{MODULE}", tmp_path / "box")
+def test_a_module_without_its_algorithm_does_not_guess_its_connectors(case, tmp_path):
+    box, filtered, cartpole = (
+        shutil.copytree(f"{case(name).path}/{MODULE}", tmp_path / name) for name in ("box", "filtered", "cartpole")
+    )
+    with pytest.raises(CheckpointError, match=r"MeanStdFilter.*skip_connectors"):
+        Policy.from_checkpoint(filtered, normalize_actions=True)
     with pytest.raises(CheckpointError, match="normalize_actions"):
-        Policy.from_checkpoint(tmp_path / "box")
-    assert acts_as_in_rllib(tmp_path / "box", case("box"), normalize_actions=True)
+        Policy.from_checkpoint(box, skip_connectors=True)
+    assert acts_as_in_rllib(box, case("box"), skip_connectors=True, normalize_actions=True)
+    with pytest.raises(InputError, match="trained with True"):
+        Policy.from_checkpoint(case("box").path, normalize_actions=False)
+    # No filter leaves CartPole's uneven bounds.
+    alone, whole = (Policy.from_checkpoint(x).predict([[1] * 4], "value") for x in (cartpole, case("cartpole").path))
+    assert alone == whole
+
+
+def test_an_env_runners_module_offers_no_untrained_critic(case, tmp_path):
+    case("cartpole").runner.module.save_to_path(tmp_path)
+    assert "value" not in Policy.from_checkpoint(tmp_path).available_outputs
+
+
+@pytest.mark.parametrize(("name", "order"), [("old_unsorted", "sorted"), ("old_ordered", "space")])
+def test_the_old_stacks_order_of_unsorted_keys_is_not_guessed(case, tmp_path, name, order):
+    with pytest.raises(CheckpointError, match=r"\['z', 'a'\].*dict_order"):
+        Policy.from_checkpoint(case(name).path)
+    Policy.from_checkpoint(case(name).path, dict_order=order).save(tmp_path)
+    assert acts_as_in_rllib(tmp_path, case(name))
+
+
+def test_a_connector_in_an_odd_place_is_refused(case, copy_of):
+    with pytest.raises(UnsupportedError, match="MeanStdFilter is not supported after AddObservations"):
+        Policy.from_checkpoint(case("late_filter").path)
+    folder = copy_of("user_action")
+    rewrite(
+        folder / "env_runner/module_to_env_connector/class_and_ctor_args.pkl",
+        lambda x: module_arguments(x)["connectors"].sort(key=lambda one: one[0] is not user_classes.HalvesActions),
+    )
+    with pytest.raises(UnsupportedError, match="HalvesActions is not supported before GetActions"):
+        Policy.from_checkpoint(folder, trust_code=True)
+
+
+def test_the_fingerprint_covers_the_source_of_a_users_class(case, tmp_path, monkeypatch):
+    (tmp_path / "scaling.py").write_text("def scale(x): return x")
+    (tmp_path / "mine.py").write_text("import scaling, user_classes\nclass Linear(user_classes.Linear): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def fingerprint(**classes):
+        return Policy.from_checkpoint(case("user_module").path, trust_code=True, classes=classes).fingerprint
+
+    before = fingerprint(Linear=__import__("mine").Linear)
+    assert fingerprint() == fingerprint() != before == fingerprint(Linear=__import__("mine").Linear)
+    (tmp_path / "scaling.py").write_text("def scale(x): return 2 * x")
+    assert fingerprint(Linear=__import__("mine").Linear) != before
+
+
+def test_one_agents_filter_serves_no_other_agent(case):
+    scouts = case("team").golden.filter(pc.field("agent_id") != "carrier")
+    pre = PolicyPreprocessor(Policy.from_checkpoint(case("team").path, agent_id="scout_0"), agent_column="agent_id")
+    with pytest.raises(InputError, match=r"'scout_1'.*only for \['scout_0'\]"):
+        pre.transform_batch(scouts)
+    assert_matches(pre.transform_batch(scouts.filter(pc.field("agent_id") == "scout_0")))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"output": ["value"]}, "unknown argument 'output'"), ({"device": "cuda"}, "loaded with 'cpu'")],
+)
+def test_no_argument_is_ignored_beside_a_loaded_policy(case, options, message):
+    policy = Policy.from_checkpoint(case("ppo").path)
+    for use in (PolicyPreprocessor, evaluate):
+        with pytest.raises(InputError, match=message):
+            use(policy, **options)
 
 
 @pytest.mark.parametrize("name", ["filtered", "old_ppo"])
@@ -231,7 +308,7 @@ def test_files_past_the_limits_are_refused_quickly_under_a_memory_cap(case, tmp_
         fault(Path(shutil.copytree(case("filtered").path, tmp_path / str(index))))
     program = f"""
 import resource, sys
-from rl_preproc import CheckpointError, Policy
+from rl_preproc import InputError, evaluate, CheckpointError, Policy
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 for index in range({len(faults)}):
     try:

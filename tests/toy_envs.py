@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import OrderedDict
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,11 @@ _episode_ids = itertools.count()
 
 def _reward(action):
     return float(np.sin(1 + sum(np.sum(part) for part in tree.flatten(action))) * 2)
+
+
+class OrderedSamples(gym.spaces.Dict):
+    def sample(self):
+        return OrderedDict(super().sample())
 
 
 class SpaceEnv(gym.Env):

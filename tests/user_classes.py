@@ -76,6 +76,13 @@ class HalvesActions(ConnectorV2):
         return batch
 
 
+class DoublesBatch(ConnectorV2):
+    def __call__(self, *, batch, **kwargs):
+        if "obs" in batch:
+            self.foreach_batch_item_change_in_place(batch, "obs", lambda x, *_: 2 * x)
+        return batch
+
+
 class Scales(SingleAgentObservationPreprocessor):
     def __init__(self, input_observation_space=None, input_action_space=None, scale=1.0):
         super().__init__(input_observation_space, input_action_space)

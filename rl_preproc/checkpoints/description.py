@@ -19,7 +19,7 @@ class UserCode:
     """A user's class. `cls` and its arguments are there only when the checkpoint was trusted."""
 
     label: str
-    digest: str  # Of the files that it was read from.
+    digest: str  # Of its saved files and its source.
     cls: Any = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)

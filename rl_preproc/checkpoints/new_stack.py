@@ -131,10 +131,10 @@ class NewStackReader:
         settings = {"action_space": actions, "inference_only": bool(kwargs.get("inference_only"))}
         if name and (catalog is None or built_in(catalog)):
             return Part(name, {**settings, "model": read_model_config(kwargs["model_config"])})
-        code = UserCode(catalog.label if name and catalog else cls.label, digest(folder))
-        if self._trust:
-            saved = self._trust.load(folder, CTOR)
-            args, real = saved["ctor_args_and_kwargs"]
-            require_class(real.get("catalog_class"), code.label)
-            code = UserCode(code.label, code.digest, require_class(saved["class"], cls.label), args, real)
-        return Part(name or cls.label, settings, code)
+        label = catalog.label if name and catalog else cls.label
+        if not self._trust:
+            return Part(name or cls.label, settings, UserCode(label, digest(folder)))
+        saved = self._trust.load(folder, CTOR)
+        args, real = saved["ctor_args_and_kwargs"]
+        classes = require_class(saved["class"], cls.label), require_class(real.get("catalog_class"), label)
+        return Part(name or cls.label, settings, UserCode(label, digest(folder, *classes), classes[0], args, real))

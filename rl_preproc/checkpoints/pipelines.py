@@ -57,26 +57,47 @@ class Pipeline:
         parts = []
         for index, (cls, _, kwargs) in enumerate(self.connectors):
             name = built_in(cls)
+            if name in _PLUMBING:
+                continue
+            in_batch = self._finds_a_batch(index)
             if name is None:
-                by_agent = {"by_agent": multi_agent and bool(self.agents())}
-                parts.append(Part(cls.label, by_agent, self._user_code(index, cls.label)))
+                place = {"by_agent": multi_agent and bool(self.agents()), "in_batch": in_batch}
+                parts.append(Part(cls.label, place, self._user_code(index, cls.label)))
             elif name == "MeanStdFilter":
                 if any(part.name == name for part in parts):
                     raise UnsupportedError("two MeanStdFilters are not supported: RLlib saves only one's state.")
                 parts.append(self._filter(agent_id))
-            elif name not in _PLUMBING:
+            else:
                 settings = decoding.plain({k: v for k, v in kwargs.items() if not k.startswith("input_")})
                 only = settings.pop("agent_ids", None) if settings.pop("multi_agent", False) else None
                 if not only or agent_id in only:
                     parts.append(Part(name, settings))
         return parts
 
+    def _finds_a_batch(self, index: int) -> bool:
+        """Whether a connector comes after the observations were copied to the batch. Odd places are refused."""
+        classes = [cls for cls, _, _ in self.connectors]
+        names = list(map(built_in, classes))
+        before, after = ([name for name in part if name in _PLUMBING] for part in (names[:index], names[index:]))
+        if self._folder.name == "module_to_env_connector":
+            odd = [f"before {name}" for name in after if name != "ListifyDataForVectorEnv"]
+        else:
+            # RLlib's own steps change the episode, which the network no longer sees once the batch is filled.
+            odd = [f"after {name}" for name in before if names[index] or name != "AddObservationsFromEpisodesToBatch"]
+        if odd:
+            raise UnsupportedError(
+                f"the connector {names[index] or classes[index].label} is not supported {odd[0]}. Supported is the "
+                "place that RLlib gives it beside its default connectors."
+            )
+        return "AddObservationsFromEpisodesToBatch" in before
+
     def _filter(self, agent_id: AgentID | None) -> Part:
         by_agent = decoding.load(self._folder / "MeanStdFilter", "state")
         if None not in by_agent and agent_id not in by_agent:
             raise CheckpointError(f"the MeanStdFilter is per agent; pass agent_id, one of {list(by_agent)}.")
         state = by_agent[None if None in by_agent else agent_id]
-        return read_filter(state, state["de_mean_to_zero"], state["de_std_to_one"], state["clip_by_value"])
+        part = read_filter(state, state["de_mean_to_zero"], state["de_std_to_one"], state["clip_by_value"])
+        return part if None in by_agent else Part(part.name, {**part.settings, "per_agent": True})
 
     def _user_code(self, index: int, label: str) -> UserCode:
         if not self._trust:
@@ -84,4 +105,4 @@ class Pipeline:
         cls, args, kwargs = self._trust.load(self._folder, CTOR)["ctor_args_and_kwargs"][1]["connectors"][index]
         folder = self._folder / label.rpartition(".")[2]
         state = self._trust.load(folder, "state") if folder.is_dir() else None
-        return UserCode(label, digest(self._folder), require_class(cls, label), args, kwargs, state)
+        return UserCode(label, digest(self._folder, cls), require_class(cls, label), args, kwargs, state)

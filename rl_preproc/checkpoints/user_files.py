@@ -2,12 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import pickle
 import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 from rl_preproc.errors import CheckpointError
+
+_LIBRARIES = {"ray", "torch", "rl_preproc", *sys.stdlib_module_names}
+
+
+def _is_local(module: ModuleType | None) -> bool:
+    return "-packages" not in (getattr(module, "__file__", None) or "-packages")
+
+
+def source_of(*classes: Any) -> bytes:
+    """The files that define these classes and their bases, with the local files that those use."""
+    bases = [base for cls in classes for base in getattr(cls, "__mro__", ())]
+    # A class that was pickled by value has its code in the checkpoint, and not in the module that it names.
+    waiting = [home for base in bases if getattr(home := inspect.getmodule(base), base.__name__, None) is base]
+    texts: dict[str, str] = {}
+    while waiting:
+        module: Any = waiting.pop()
+        if module.__name__ in texts or module.__name__.partition(".")[0] in _LIBRARIES:
+            continue
+        texts[module.__name__] = ""
+        with contextlib.suppress(OSError, TypeError):  # A notebook or a compiled module has no file to read.
+            texts[module.__name__] = inspect.getsource(module)
+        used = [x for x in vars(module).values() if isinstance(x, ModuleType | FunctionType | type)]
+        waiting += filter(_is_local, map(inspect.getmodule, used))
+    return "".join(text for _, text in sorted(texts.items())).encode()
 
 
 def ship(cls: type, fields: dict[str, Any]) -> bytes:
@@ -15,8 +42,7 @@ def ship(cls: type, fields: dict[str, Any]) -> bytes:
     from ray import cloudpickle
 
     module = sys.modules.get(cls.__module__)
-    local = "-packages" not in (getattr(module, "__file__", None) or "-packages")
-    if not local or cls.__module__ in cloudpickle.cloudpickle.list_registry_pickle_by_value():
+    if not _is_local(module) or cls.__module__ in cloudpickle.cloudpickle.list_registry_pickle_by_value():
         return cloudpickle.dumps(fields)
     cloudpickle.register_pickle_by_value(module)
     try:

@@ -35,10 +35,12 @@ def evaluate(
     """Play seeded episodes and report their returns."""
     options.keep_ray_local()
     import rl_preproc
+    from rl_preproc.policy.agents import Agents
 
-    report = rl_preproc.evaluate(checkpoint, env, episodes, seed, workers, max_steps=max_steps, **loading)
+    agents = Agents(checkpoint, loading)
+    report = rl_preproc.evaluate(agents, env, episodes, seed, workers, max_steps=max_steps)
     click.echo(report.to_json() if as_json else str(report))
     if plot:
         rl_preproc.plot_returns(report, plot)
     if gif:
-        rl_preproc.record_gif(checkpoint, env, gif, seed, **loading)
+        rl_preproc.record_gif(agents, env, gif, seed)

@@ -83,7 +83,7 @@ class PolicyPreprocessor(Preprocessor):
             raw_actions,
             on_bad_rows,
         )
-        self.policies = Agents(policy, **loading).routed(by_agent=agent_column is not None)
+        self.policies = Agents(policy, loading).routed(by_agent=agent_column is not None)
         self.num_gpus = num_gpus if any(one.device != "cpu" for one in self.policies.values()) else 0
         self.broadcast = Broadcast(Stage.of(self.policies, self.settings))
 

@@ -18,6 +18,7 @@ from rl_preproc.errors import InputError
 from rl_preproc.evaluation.episode import Episode
 from rl_preproc.evaluation.play import Player, shares
 from rl_preproc.evaluation.report import Report
+from rl_preproc.policy.agents import Agents
 
 Metric = Callable[[Episode], float]
 
@@ -56,7 +57,7 @@ def evaluate(
     if workers is not None and workers < 0:
         raise InputError(f"workers is {workers}; expected 0 or more.")
     parts = shares(episodes)
-    player = Player.of(policy, env, seed, max_steps, record=bool(metrics), **loading)
+    player = Player.of(Agents.of(policy, loading), env, seed, max_steps, record=bool(metrics))
     work = functools.partial(_score, player, list(metrics.values()))
     rows = sorted(row for share in _run(work, parts, workers, player.on_gpu) for row in share)
     _, returns, lengths, cut, *measured = map(np.array, zip(*rows))

@@ -26,7 +26,8 @@ _LEGEND_TRIALS = 8
 def plot_returns(report: Report, file: Any = None) -> Any:
     """A histogram of the returns with their mean and interquartile mean, as a matplotlib Figure."""
     figure, axes = _axes(f"Returns of {len(report.returns)} episodes", "return", "episodes")
-    returns = report.returns[np.isfinite(report.returns)]
+    if not np.isfinite(returns := report.returns).all():
+        raise InputError("some returns are NaN or infinite, and cannot be drawn. Check the env's rewards.")
     bins: Any = 20
     if (returns == returns.round()).all():  # Bins of a fractional width would show gaps that are not there.
         width = np.ptp(returns) // 25 + 1
@@ -58,9 +59,10 @@ def plot_learning_curves(run: Any, file: Any = None, metric: str = METRIC, mode:
 
 
 def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int = 1000, **loading: Any) -> None:
-    """Write one episode as a GIF. A factory must make its env with render_mode="rgb_array"."""
+    """Write one episode, up to `max_steps`, as a GIF. A factory must make its env with render_mode="rgb_array"."""
     image, frames, rates = _optional("PIL.Image"), [], []
-    make_env = envs.factory(env, Agents(policy, **loading), render_mode="rgb_array")
+    agents = Agents.of(policy, loading)
+    make_env = envs.factory(env, agents, render_mode="rgb_array")
 
     def filmed(call: Callable[..., Any], made: Any) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +84,7 @@ def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int =
         rates.append(made.metadata.get("render_fps", 30))
         return made
 
-    list(Player.of(policy, make_filmed, seed, max_steps, record=False, **loading).play([range(1)]))
+    list(Player.of(agents, make_filmed, seed, max_steps, record=False).play([range(1)]))
     content = io.BytesIO()
     frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rates[0]), loop=0)
     Location.of(file).replace(content.getvalue())

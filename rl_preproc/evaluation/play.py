@@ -66,10 +66,9 @@ class Player:
     on_gpu: bool
 
     @classmethod
-    def of(cls, policy: Any, env: Any, seed: int, max_steps: int, record: bool, **loading: Any) -> Player:
+    def of(cls, agents: Agents, env: Any, seed: int, max_steps: int, record: bool) -> Player:
         if seed < 0 or max_steps < 1:
             raise InputError(f"seed is {seed} and max_steps is {max_steps}; expected at least 0 and 1.")
-        agents = Agents(policy, **loading)
         make_env = env_setup.factory(env, agents)
         policies = env_setup.match(make_env, agents)
         programs = {agent: one.program("action") for agent, one in policies.items()}

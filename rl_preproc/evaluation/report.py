@@ -23,9 +23,10 @@ class Report:
 
     @cached_property
     def summary(self) -> dict[str, dict[str, Any]]:
-        """Mean and interquartile mean of each quantity, with 95% bootstrap intervals. NaN is left out."""
-        quantities = {"return": self.returns, "length": self.lengths, **self.metrics}
-        return {name: _summarise(values[np.isfinite(values)]) for name, values in quantities.items()}
+        """Mean and interquartile mean of each quantity, with 95% bootstrap intervals, over so many `episodes`."""
+        # NaN is how a metric says that it has no value for an episode.
+        measured = {name: values[~np.isnan(values)] for name, values in self.metrics.items()}
+        return {name: _summarise(x) for name, x in {"return": self.returns, "length": self.lengths, **measured}.items()}
 
     def to_json(self) -> str:
         def listed(values: np.ndarray) -> list[Any]:
@@ -54,6 +55,11 @@ class Report:
                 )
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+        for name, found in self.summary.items():
+            if missing := len(self.returns) - found["episodes"]:
+                lines.append(f"{name} has no value in {missing} episodes.")
+            elif found["mean"] is None:
+                lines.append(f"{name} is NaN or infinite in some episodes, so it has no mean.")
         if self.cut.any():
             lines.append(f"{self.cut.sum()} episodes were cut at max_steps={self.max_steps}.")
         return "\n".join(lines)
@@ -68,11 +74,12 @@ def _summarise(values: np.ndarray) -> dict[str, Any]:
     def iqm(sample: np.ndarray, axis: int = 0) -> Any:
         return stats.trim_mean(sample, 0.25, axis=axis)
 
-    summary: dict[str, Any] = {}
+    summary: dict[str, Any] = {"episodes": len(values)}
+    known = len(values) and np.isfinite(values).all()
     for name, statistic in (("mean", np.mean), ("iqm", iqm)):
-        summary[name] = float(statistic(values)) if len(values) else None  # type: ignore[operator]
+        summary[name] = float(statistic(values)) if known else None  # type: ignore[operator]
         summary[f"{name}_interval"] = [summary[name]] * 2
-        if len(values) > 1:
+        if known and len(values) > 1:
             options = {"n_resamples": 2000, "batch": 100, "method": "percentile", "random_state": 0}
             interval = stats.bootstrap((values,), statistic, **options).confidence_interval
             summary[f"{name}_interval"] = [float(bound) for bound in interval]

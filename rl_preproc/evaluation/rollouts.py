@@ -15,6 +15,7 @@ from rl_preproc.data.ray_stage import map_tables
 from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation.play import Player, shares
+from rl_preproc.policy.agents import Agents
 from rl_preproc.spaces import children, leaves, pick
 
 
@@ -26,7 +27,7 @@ def rollouts(
     The columns are `episode_id`, `t`, `obs`, `action` and `reward`, and `agent_id` in a multi-agent env.
     """
     parts = shares(episodes)
-    player = Player.of(policy, env, seed, max_steps, record=True, **loading)
+    player = Player.of(Agents(policy, loading), env, seed, max_steps, record=True)
     spaces = [program.observation_space for program in player.programs.values()]
     if ColumnFormat(spaces).flat_type is not None and any(map(children, spaces)):
         raise InputError("rollouts cannot put agents with different Dict or Tuple observations in one column.")

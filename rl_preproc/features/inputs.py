@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +20,11 @@ from rl_preproc.storage import Location
 _SOURCES: dict[str, type[Source]] = {"parquet": ParquetSource, "csv": CsvSource, "jsonl": JsonSource}
 _ENDINGS = {"parquet": "parquet", "pq": "parquet", "csv": "csv", "tsv": "csv"} | dict.fromkeys(
     ("jsonl", "ndjson", "json"), "jsonl"
+)
+_NO_ROWS = re.compile(
+    r"^(readme|licen[cs]e|notes?|thumbs\.db|desktop\.ini)(\.txt)?$"
+    r"|\.(md|rst|pdf|docx?|html|png|jpe?g|gif|svg|py|ipynb|sh|ya?ml|toml|crc|md5|sha256)$",
+    re.IGNORECASE,
 )
 
 
@@ -56,10 +62,17 @@ def find_files(root: Location, output: Location, wanted: str | None) -> list[Inp
     formats = {found for _, found, _ in entries if found}
     if wanted is None and len(formats) > 1:
         raise InputError(f"{root} holds {' and '.join(sorted(formats))} files; choose one kind with --format.")
-    if wanted is None and entries and not formats:
+    # Skipping a file that may hold rows would lose them.
+    unknown = [entry for entry, found, _ in entries if not found and not (formats and _NO_ROWS.search(entry.base_name))]
+    if wanted is None and unknown:
+        fix = (
+            f"Convert or move it, or pass --format {min(formats)} to skip it"
+            if formats
+            else "Convert it, or pass --format"
+        )
         raise InputError(
-            f"cannot tell the format of {entries[0][0].path}. Expected .parquet, .csv, .tsv, .jsonl or .json, the "
-            f"text ones also as {', '.join('.' + x for x in COMPRESSIONS)}. Convert it, or pass --format."
+            f"cannot tell the format of {unknown[0].path}. Expected .parquet, .csv, .tsv, .jsonl or .json, the "
+            f"text ones also as {', '.join('.' + x for x in COMPRESSIONS)}. {fix}."
         )
     kind = wanted or next(iter(formats), "")
     taken = kind if kind in formats else None  # With --format, files with no known ending count too.

@@ -72,7 +72,7 @@ def generate_features(
     settings, reading = _take(Settings, options), _take(ReadOptions, options)
     root = Location.of(output)
     files = inputs.find_files(Location.of(input), root, reading.format)
-    policies = Agents(checkpoint, **options).routed(by_agent=settings.agent_column is not None)
+    policies = Agents(checkpoint, options).routed(by_agent=settings.agent_column is not None)
     prints = {str(agent): policy.fingerprint for agent, policy in policies.items()}
     job = Job(
         policy_fingerprint=policies[None].fingerprint if None in policies else prints,

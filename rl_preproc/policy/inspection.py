@@ -8,6 +8,7 @@ from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.description import Description, Reader
 from rl_preproc.checkpoints.formats import open_source
 from rl_preproc.errors import CheckpointError
+from rl_preproc.policy.loading import Loading
 from rl_preproc.policy.policy import Policy
 from rl_preproc.policy.selection import fits
 from rl_preproc.spaces import describe
@@ -48,7 +49,7 @@ def _module(reader: Reader, policies: list[Description]) -> dict[str, Any]:
         "user_code": [code.label for code in one.user_code],
     }
     try:
-        policy = Policy.from_reader(reader, one.module_id, one.agent_id)
+        policy = Policy(Loading(one.module_id, one.agent_id).describe(reader))
     except CheckpointError as error:
         return found | {"outputs": None, "columns": None, "refused": str(error)}
     columns = ["obs_column", *policy.program("action").required_columns]

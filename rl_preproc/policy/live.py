@@ -83,6 +83,11 @@ def _memory(program: Program, rows: int, state: Any, prev_action: Any, prev_rewa
         feed[names.STATE_IN + key] = np.asarray(state[key], initial.dtype)
     if program.needs_prev_action and prev_action is not None:
         feed |= read(program, leaves(program.action_space, names.PREV_ACTION), prev_action, "prev_action")
+    elif program.needs_prev_action and "sampled_action" in program.outputs and feed[names.STATE_IN + "started"].any():
+        raise InputError(
+            "this policy reads the last action, and the state holds the greedy one, not the sample. After the first "
+            "step pass prev_action=..., the action that the env received."
+        )
     if program.needs_prev_reward:
         if prev_reward is None and feed[names.STATE_IN + "started"].any():
             raise InputError("this policy reads the last reward; pass prev_reward=... after the first step.")

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints import decoding, saved
-from rl_preproc.checkpoints.description import AgentID, Description, Reader
-from rl_preproc.checkpoints.formats import open_source
-from rl_preproc.checkpoints.trusted import Trust
+from rl_preproc.checkpoints import saved
+from rl_preproc.checkpoints.description import AgentID, Description
 from rl_preproc.errors import CheckpointError, InputError, RLPreprocError, UntrustedCodeError
 from rl_preproc.policy import live, names
+from rl_preproc.policy.loading import Loading
 from rl_preproc.policy.program import Program
-from rl_preproc.policy.selection import select
-from rl_preproc.spaces import Arrays, describe, leaves
+from rl_preproc.spaces import Arrays, describe
 from rl_preproc.storage import Location
 
 if TYPE_CHECKING:
@@ -65,7 +61,9 @@ class Policy:
         *,
         classes: Mapping[str, type] | None = None,
         accept_empty_filter: bool = False,
+        skip_connectors: bool = False,
         normalize_actions: bool | None = None,
+        dict_order: str | None = None,
     ) -> Policy:
         """Read a checkpoint as data. No Ray, env or actor starts, and without `trust_code` no code runs.
 
@@ -78,28 +76,14 @@ class Policy:
             device: "cpu" or "cuda".
             classes: Replacements for classes that have moved, by their saved name. Needs `trust_code`.
             accept_empty_filter: Accept a MeanStdFilter that was saved with no samples.
-            normalize_actions: RLlib's setting of that name, for a module saved without its algorithm.
+            skip_connectors: Accept a module saved without its algorithm, whose observations may need a filter.
+            normalize_actions: RLlib's setting of that name, for such a module with Box actions.
+            dict_order: How the old stack flattened a Dict with unsorted keys: "sorted" if the env gave plain
+                dicts, "space" if it gave OrderedDicts.
         """
-        reader = open_source(source, Trust(classes) if trust_code else None)
-        return cls.from_reader(reader, module_id, agent_id, device, accept_empty_filter, normalize_actions)
-
-    @classmethod
-    def from_reader(
-        cls,
-        reader: Reader,
-        module_id: str | None = None,
-        agent_id: AgentID | None = None,
-        device: str = "cpu",
-        accept_empty_filter: bool = False,
-        normalize_actions: bool | None = None,
-    ) -> Policy:
-        with decoding.reading("the checkpoint"):
-            description = select(reader, module_id, agent_id)
-            if not accept_empty_filter and not isinstance(reader, saved.SavedReader):
-                _refuse_empty_filter(description)
-        if description.unsquash is None:
-            description = _with_default_connectors(description, normalize_actions)
-        return cls(description, device)
+        settling = accept_empty_filter, skip_connectors, normalize_actions, dict_order
+        loading = Loading(module_id, agent_id, trust_code, device, classes, *settling)
+        return cls(loading.describe(loading.open(source)), device)
 
     @cached_property
     def graph(self) -> Graph:
@@ -163,6 +147,7 @@ class Policy:
             state: For a policy with memory, where the rows are one step of N episodes: None at their
                 start, and then the "state" of the last result.
             prev_action: What the env received a step ago, if that was not the policy's own `action`.
+                It is required beside `sampled_action`, for a policy that reads it.
             prev_reward: The reward that followed it, shape (N,), for a policy that reads rewards.
             action: The actions whose `logp` is wanted.
             seed: With each observation, it fixes `sampled_action`.
@@ -205,29 +190,3 @@ def _without_deprecation_notices() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
-
-
-def _refuse_empty_filter(description: Description) -> None:
-    if any(part.settings.get("samples") == 0 for part in description.observation_steps):
-        raise CheckpointError(
-            "the MeanStdFilter was saved with no samples, so the policy would not act as it did in training. "
-            "RLlib does this when it fails to merge remote runners' filters; put the filter first among the "
-            "connectors and train again. To use it anyway, pass accept_empty_filter=True (--accept-empty-filter)."
-        )
-
-
-def _with_default_connectors(description: Description, normalize_actions: bool | None) -> Description:
-    """Settle what a module folder on its own cannot say."""
-    if normalize_actions is None:
-        if any(isinstance(leaf.space, Box) for leaf in leaves(description.action_space, "")):
-            raise CheckpointError(
-                "this module was saved without its algorithm, so its connectors are unknown, and they scale its "
-                "Box actions. Pass the algorithm's checkpoint or, if training had no connectors of its own, "
-                "normalize_actions=True (RLlib's default) or False."
-            )
-        warnings.warn(
-            "this module was saved without its algorithm, so it takes observations as its connectors left them. "
-            "If training used any, such as a MeanStdFilter, pass the algorithm's checkpoint instead.",
-            stacklevel=4,
-        )
-    return dataclasses.replace(description, unsquash=bool(normalize_actions))

@@ -9,7 +9,7 @@ from rl_preproc.checkpoints.description import Description, Part
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.policy.parts import Memory, Tensors, flatten_leaf
 from rl_preproc.policy.steps import Step
-from rl_preproc.spaces import categories, children, describe
+from rl_preproc.spaces import categories, children, order_is_open
 
 
 class OldPreprocessor(Step):
@@ -20,19 +20,19 @@ class OldPreprocessor(Step):
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)
         self.output_space = policy.network_space
+        self.sorts = part.settings.get("dict_order") != "space"
 
     def forward(self, obs: Tensors, memory: Memory) -> Tensors:
-        return {"obs": _flatten(self.space, "obs", obs).reshape(-1, *self.output_space.shape or ())}
+        return {"obs": _flatten(self.space, "obs", obs, self.sorts).reshape(-1, *self.output_space.shape or ())}
 
 
-def _flatten(space: Any, name: str, obs: Tensors) -> torch.Tensor:
+def _flatten(space: Any, name: str, obs: Tensors, sorts: bool) -> torch.Tensor:
     if isinstance(space, Dict | Tuple):
-        parts, own = children(space) or [], list(space.spaces.items()) if isinstance(space, Dict) else None
         # RLlib pairs a plain dict's values, sorted by key, with the parts in the space's own order. Where
         # those do not match up, the env must have given an OrderedDict in that order.
-        if own and [describe(part) for _, part in own] != [describe(part) for _, part in parts]:
-            parts = own
-        return torch.cat([_flatten(part, f"{name}.{key}", obs) for key, part in parts], 1)
+        own_order = isinstance(space, Dict) and not (sorts and order_is_open(space))
+        parts = space.spaces.items() if own_order else children(space)  # type: ignore[union-attr]
+        return torch.cat([_flatten(part, f"{name}.{key}", obs, sorts) for key, part in parts or ()], 1)
     value = obs[name]
     if categories(space):
         return flatten_leaf(space, value - value.new_tensor(space.start))

@@ -39,7 +39,7 @@ class UserStep(Step):
         super().__init__(part, space, policy)
         self.user = UserConnector(part, space, policy)
         self.output_space, self.action_space = self.user.output_space, policy.action_space
-        self.has_memory = False
+        self.has_memory, self.in_batch = False, part.settings["in_batch"]
         self.reads = set(_LOGGED)
 
     def attach(self, module: Any) -> None:
@@ -81,7 +81,7 @@ class UserStep(Step):
                 episode.touched = self.touched
         else:
             episodes = [Glimpse(row, self.user.agent_id, value) for row, value in enumerate(newest)]
-        columns = self.user(episodes, {})
+        columns = self.user(episodes, {"obs": newest} if self.in_batch else {})
         for episode in episodes:
             episode.touched = None
         if unknown := self.touched - self.reads:
