@@ -4,6 +4,9 @@ import sys
 
 from rl_preproc import Policy, best_checkpoint, rank_checkpoints
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
+
 for one in rank_checkpoints(sys.argv[1]):
     print(f"{one.score:8.1f} at iteration {one.iteration} of {one.trial}")
 

@@ -4,6 +4,9 @@ import sys
 
 from rl_preproc import evaluate
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
+
 
 def widest_angle(episode):
     return max(abs(obs[2]) for obs in episode.observations)

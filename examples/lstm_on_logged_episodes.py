@@ -9,6 +9,9 @@ import ray
 
 from rl_preproc import PolicyPreprocessor
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
+
 pre = PolicyPreprocessor(
     sys.argv[1],
     outputs=["action", "value"],

@@ -9,6 +9,9 @@ from ray.train.torch import TorchTrainer
 
 from rl_preproc import Policy
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
+
 
 def loop(config):
     # A Policy pickles, and starts no actor, so it cannot wait for CPUs that the workers hold.

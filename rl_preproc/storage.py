@@ -93,6 +93,12 @@ class Location:
         with self.fs.open_input_stream(self.path, compression=None) as stream:
             return stream.read()
 
+    def free_for(self, ending: str) -> Location:
+        """This location, unless a file of another kind lies there, as after swapping two arguments."""
+        if self.is_file() and not self.name.lower().endswith(ending):
+            raise OutputError(f"{self} exists and is no {ending} file, so it is not replaced. Choose another name.")
+        return self
+
     @contextmanager
     def replacing(self) -> Iterator[Any]:
         """A stream to write to. A reader finds the old content or the new, and never a part."""

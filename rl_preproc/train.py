@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ray
 from ray.data import Preprocessor
 from ray.train.torch import TorchTrainer
 
-from rl_preproc.cluster import capacity
+from rl_preproc.cluster import capacity, safekeeping
 from rl_preproc.cluster.capacity import Need
 from rl_preproc.cluster.failures import own_errors
 from rl_preproc.data.preprocessor import PolicyPreprocessor
@@ -50,7 +50,10 @@ class PolicyTorchTrainer(TorchTrainer):
         self._stages = list(_policy_stages(preprocessor))
         if not self._stages:
             raise InputError(f"preprocessor is {preprocessor!r}; expected a PolicyPreprocessor, or a Chain with one.")
-        trainer_arguments["datasets"] = dict(trainer_arguments.get("datasets") or {})
+        datasets = {} if trainer_arguments.get("datasets") is None else trainer_arguments["datasets"]
+        if not isinstance(datasets, Mapping):
+            raise InputError(f"datasets is a {type(datasets).__name__}; expected a dict, as in {{'train': ds}}.")
+        trainer_arguments["datasets"] = dict(datasets)
         super().__init__(_with_preprocessor(train_loop_per_worker, preprocessor), **trainer_arguments)
         self.preprocessor, self.stream, self.check_resources = preprocessor, stream, check_resources
 
@@ -95,6 +98,8 @@ class PolicyTorchTrainer(TorchTrainer):
                 f"dataset {name!r} has {rows} rows, fewer than the {workers} workers, so each would get none. "
                 "Use more data or fewer workers."
             )
+        if not self.stream and safekeeping.could_be_stranded(self.scaling_config.total_resources.get("CPU", 0)):
+            return safekeeping.on_this_node(ds)
         return ds
 
 

@@ -16,13 +16,14 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import ray
+from ray import train
 from ray.cluster_utils import Cluster
 from rllib_oracle import LOGGED
 from spies import random_table, spied
 from test_evaluate import env_of
 from test_trainer import fit, small
 
-from rl_preproc import CheckpointError, Policy, PolicyPreprocessor, evaluate, generate_features
+from rl_preproc import CheckpointError, Policy, PolicyPreprocessor, PolicyTorchTrainer, evaluate, generate_features
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray supports clusters on Linux")
 
@@ -32,7 +33,10 @@ def nodes(case):
     for name in ("lstm_previous", "user_connector", "ppo"):
         case(name)
     ray.shutdown()
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    # Ray would take half a minute to notice a lost node.
+    alert = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+    head = {"num_cpus": 0, "include_dashboard": False, "_system_config": alert}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         ray.init(cluster.address, log_to_driver=False)  # Before the others exist, so the driver is on the head.
         for _ in range(2):
@@ -73,6 +77,38 @@ def test_every_job_runs_without_the_checkpoint_and_survives_a_lost_node(case, no
     killer.join(10)
     assert len(nodes.worker_nodes) == 1
     assert found.sort_by([("episode_id", "ascending"), ("t", "ascending")]) == expected
+
+
+def test_workers_that_hold_every_cpu_get_their_data_after_a_node_is_replaced(case, nodes, tmp_path):
+    for index in range(4):
+        pq.write_table(random_table(200_000), tmp_path / f"{index}.parquet")
+
+    def loop():
+        if not (tmp_path / "lost").exists():
+            (tmp_path / "training").touch()
+            time.sleep(400)
+        rows = sum(len(batch["id"]) for batch in train.get_dataset_shard("train").iter_batches(batch_size=10**5))
+        (tmp_path / f"rows-{train.get_context().get_world_rank()}").write_text(str(rows))
+
+    trainer = PolicyTorchTrainer(
+        loop,
+        preprocessor=PolicyPreprocessor(case("ppo").path),
+        datasets={"train": ray.data.read_parquet(list(map(str, tmp_path.glob("*.parquet"))))},
+        scaling_config=train.ScalingConfig(num_workers=2),
+        run_config=train.RunConfig(storage_path=str(tmp_path), failure_config=train.FailureConfig(max_failures=2)),
+    )
+    fitting = threading.Thread(target=trainer.fit, daemon=True)  # Only the main thread can add a node.
+    fitting.start()
+    while fitting.is_alive() and not (tmp_path / "training").exists():
+        time.sleep(0.1)
+    lost = list(nodes.worker_nodes)
+    for _ in lost:
+        nodes.add_node(num_cpus=1)
+    (tmp_path / "lost").touch()
+    for node in lost:
+        nodes.remove_node(node, allow_graceful=False)
+    fitting.join(150)
+    assert [file.read_text() for file in tmp_path.glob("rows-*")] == ["400000"] * 2
 
 
 def test_a_users_class_travels_and_what_it_imports_is_named(case, ray2, tmp_path, monkeypatch):

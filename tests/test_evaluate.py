@@ -95,6 +95,7 @@ def test_an_env_that_never_ends_is_cut(case):
         ("box", lambda: SpaceEnv({"obs": recipes.VECTOR, "action": gym.spaces.Box(-1, 1, (2,))}), "action space"),
         ("ppo", "Nope-v0", "cannot make the env"),
         ("ppo", None, "pass env"),
+        ("ppo", SpaceEnv, r"lambda: MyEnv\(config\)"),
         ("ppo", TeamEnv, "agent 'carrier'"),
     ],
 )

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -268,3 +269,11 @@ def test_checkpoint_input_and_output_may_lie_on_s3(case, monkeypatch):
         np.testing.assert_allclose(found.to_numpy_ndarray(), expected["action"], atol=1e-5)
     finally:
         server.stop()
+
+
+def test_a_folder_of_the_first_format_is_still_known_and_replaced(job, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "data/features_v1", tmp_path / "out")
+    assert_each_row_once(folder, 3)
+    with pytest.raises(OutputError, match="holds a result from a different policy"):
+        job()
+    assert_each_row_once(job(overwrite=True).path, 100)

@@ -117,6 +117,10 @@ def test_any_number_of_rows_works(case, rows):
         ("dqn", np.ones((1, 4)), {"outputs": ["value"]}, "no output 'value'"),
         ("ppo", np.ones((1, 4)), {"outputs": ["logp"]}, "pass action"),
         ("lstm", np.ones((1, 4)), {}, "state=None"),
+        ("lstm", np.ones((1, 4)), {"state": [np.ones((1, 8))] * 2}, "state must be a dict"),
+        ("lstm_previous", np.ones((1, 4)), {"state": None, "prev_reward": 1.0}, r"single number.*\[1.0\]"),
+        ("discrete_obs", np.eye(5), {}, "one-hot"),
+        ("ppo", (np.ones(4), {}), {}, "env.reset"),
     ],
 )
 def test_bad_input_is_named(case, name, obs, options, message):

@@ -1,4 +1,4 @@
-"""The programs in trainers/ and examples/, and the code in the docs."""
+"""The programs in trainers/ and examples/."""
 
 import re
 import subprocess
@@ -53,6 +53,8 @@ def test_training_resumes_from_the_saved_weights_and_iteration(joined, tmp_path,
     )
     assert 0.9 < np.corrcoef(before, after)[0, 1] < 1 - 1e-9
     if algorithm == "PPO":
+        wider = script("trainers/train_policy.py", "--output", tmp_path, *options, code=2)
+        assert "hidden is 16, not 64" in wider.stderr
         assert f"from {best}" in script("examples/best_checkpoint.py", tmp_path).stdout
 
 
@@ -85,6 +87,7 @@ def test_supervised_training_survives_a_killed_worker_and_counts_every_row(case,
         while len(list(tmp_path.glob("run/checkpoint_*/model.pt"))) < 2:
             assert job.poll() is None, (tmp_path / "log").read_text()[-3000:]
             time.sleep(0.02)
+        (tmp_path / "train.parquet").unlink()  # So the policy cannot be applied again.
         own = psutil.Process().children(recursive=True)
         next(process for process in own if "RayTrainWorker" in "".join(process.cmdline()[:1])).kill()
         lines = [line for line in job.communicate()[0].splitlines() if not line.startswith(("\x1b", "("))]
@@ -93,7 +96,24 @@ def test_supervised_training_survives_a_killed_worker_and_counts_every_row(case,
     saved = torch.load(Path(lines[-1], "model.pt"))
     assert saved["optimizer"]["state"][0]["step"] == 4 * 100
     assert len(list(tmp_path.glob("run/checkpoint_*/model.pt"))) <= 5
-    assert len(re.findall(r"Execution plan.*apply_policy", (tmp_path / "log").read_text())) == 2
+    other = script(*arguments, "--lr", 0.1, "--train", "valid.parquet", cwd=tmp_path, code=2)
+    assert "holds a run whose" in other.stderr
+
+
+def test_a_bad_label_is_named_before_training(case, joined, tmp_path):
+    pq.write_table(random_table(9).append_column("y", [[1.0] * 8 + [np.nan]]), data := tmp_path / "data.parquet")
+    arguments = "--train", data, "--valid", data, "--label", "y", "--output", tmp_path / "run"
+    done = script("trainers/supervised.py", case("ppo").path, *arguments, code=1)
+    assert "column 'y' has nan" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_first_format_of_a_training_checkpoint_still_opens(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "trainers")
+    saved = torch.load(ROOT / "tests/data/saved_v1/model.pt", weights_only=True)
+    network = __import__("ddp").mlp(saved["widths"])
+    network.load_state_dict(saved["model"])
+    torch.optim.Adam(network.parameters()).load_state_dict(saved["optimizer"])
+    assert (saved["format_version"], saved["epoch"]) == (1, 1)
 
 
 def test_the_short_examples(case, joined, tmp_path):

@@ -1,5 +1,6 @@
 """The data-parallel loop and the options that distill.py and supervised.py share. Copy it along with them."""
 
+import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from typing import Any
 import click
 import ray
 import ray.train.torch
+import runs
 import torch
 from ray import train
 
-from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer, RLPreprocError, get_preprocessor
+from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer, get_preprocessor
 
 FORMAT_VERSION = 1
 
@@ -29,14 +31,15 @@ class Problem:
     score: Callable[[torch.Tensor, dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
-def absolute(path: str) -> str:
-    """Ray's workers have another working folder."""
-    return path.rstrip("/") if "://" in path else Path(path).resolve().as_posix()
-
-
 def mlp(widths: list[int]) -> torch.nn.Module:
     layers = [layer for a, b in pairwise(widths) for layer in (torch.nn.Linear(a, b), torch.nn.ReLU())]
     return torch.nn.Sequential(*layers[:-1])
+
+
+def summary(metrics: dict[str, float]) -> str:
+    return ", ".join(
+        f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in metrics.items()
+    )
 
 
 def loop(config: dict[str, Any]) -> None:
@@ -78,16 +81,22 @@ def loop(config: dict[str, Any]) -> None:
                     scores = problem.score(network(problem.inputs(batch)), batch)
                     rows += len(scores["loss"])
                     sums = {name: sums.get(name, 0) + values.sum().item() for name, values in scores.items()}
+            metrics = {"epoch": epoch, "valid_rows": rows, **{f"valid_{k}": total / rows for k, total in sums.items()}}
+            if not math.isfinite(metrics["valid_loss"]):
+                raise FloatingPointError(f"the loss is {metrics['valid_loss']} in epoch {epoch}. Lower --lr.")
+            click.echo(summary(metrics), err=True)
             state = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
             torch.save({"format_version": FORMAT_VERSION, "widths": problem.widths, **state}, Path(folder, "model.pt"))
             get_preprocessor().save(folder)
-            metrics = {"epoch": epoch, "valid_rows": rows, **{f"valid_{k}": total / rows for k, total in sums.items()}}
             train.report(metrics, checkpoint=train.Checkpoint.from_directory(folder))
 
 
 def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], options: dict[str, Any]) -> None:
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Other nodes do not have this file.
-    storage, _, name = absolute(options["output"]).rpartition("/")
+    # A resumed run may change how long and where it trains, but not what it learns.
+    free = ("checkpoint", "output", "epochs", "workers", "stream", "gpu")
+    fixed = {key: value for key, value in click.get_current_context().params.items() if key not in free}
+    storage, name = runs.claim(options["output"], {"policy": pre.policy.fingerprint, **fixed})
     result = PolicyTorchTrainer(
         loop,
         preprocessor=pre,
@@ -98,18 +107,18 @@ def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], opt
         scaling_config=train.ScalingConfig(num_workers=options["workers"], use_gpu=options["gpu"]),
         run_config=train.RunConfig(name, storage, failure_config=train.FailureConfig(max_failures=3)),
     ).fit()
-    click.echo(", ".join(f"{key} {value:.5g}" for key, value in result.metrics.items()))
+    ray.shutdown()  # So that no worker's line follows the result.
+    click.echo(summary(result.metrics))
     click.echo(result.checkpoint.path)
 
 
-class Command(click.Command):
-    """A command with the loop's options, which prints the package's errors without a traceback."""
+class Command(runs.Command):
+    """A command with the loop's options."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.context_settings["show_default"] = True
         self.params += [
-            click.Option(["--output"], help="A folder or URI; an earlier run in it is resumed.", required=True),
+            click.Option(["--output"], help="A folder or URI; the same job in it is resumed.", required=True),
             click.Option(["--epochs"], default=5, type=click.IntRange(1)),
             click.Option(["--workers"], default=2),
             click.Option(["--hidden"], default=32, help="The width of the two hidden layers."),
@@ -119,9 +128,3 @@ class Command(click.Command):
             click.Option(["--stream"], is_flag=True, help="Apply the policy in each epoch."),
             click.Option(["--gpu"], is_flag=True),
         ]
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except RLPreprocError as error:
-            raise click.ClickException(str(error)) from error

@@ -12,10 +12,11 @@ from typing import Any
 import click
 import ddp
 import ray
+import runs
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from rl_preproc import Policy, PolicyPreprocessor, rollouts
+from rl_preproc import InputError, Policy, PolicyPreprocessor, rollouts
 
 
 def classify(logits: torch.Tensor, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -45,11 +46,17 @@ def main(checkpoint: str, train: str | None, valid: str | None, env: str | None,
     logged = {"episode_column": "episode_id", "step_column": "t", "action_column": "action", "reward_column": "reward"}
     pre = PolicyPreprocessor(policy, outputs=outputs, **(logged if policy.has_memory else {}))  # type: ignore[arg-type]
 
-    def data(path: str | None, count: int, seed: int) -> ray.data.Dataset:
-        return ray.data.read_parquet(ddp.absolute(path)) if path else rollouts(policy, env, count, seed)
+    def data(name: str, path: str | None, count: int, seed: int) -> ray.data.Dataset:
+        try:
+            return ray.data.read_parquet(runs.absolute(path)) if path else rollouts(policy, env, count, seed)
+        except InputError as error:
+            raise click.UsageError(f"without --{name} its data comes from rollouts, but {error}") from error
 
-    seed = options["seed"]
-    datasets = {"train": data(train, episodes, seed), "valid": data(valid, max(episodes // 5, 2), seed + episodes)}
+    runs.connect()
+    datasets = {
+        "train": data("train", train, episodes, options["seed"]),
+        "valid": data("valid", valid, max(episodes // 5, 2), options["seed"] + episodes),
+    }
     width = math.prod(policy.module.observation_space.shape)
     problem = ddp.Problem(
         columns=pre.get_output_columns(),

@@ -8,10 +8,12 @@ from typing import Any
 import click
 import ddp
 import numpy as np
+import pyarrow as pa
 import ray
+import runs
 import torch
 
-from rl_preproc import PolicyPreprocessor
+from rl_preproc import InputError, PolicyPreprocessor
 
 
 @click.command(cls=ddp.Command, help=__doc__)
@@ -31,11 +33,30 @@ def main(
 ) -> None:
     columns = {key: value for key, value in options.items() if key.endswith("_column")}
     pre = PolicyPreprocessor(checkpoint, outputs=features.split(","), **columns)
-    datasets = {name: ray.data.read_parquet(ddp.absolute(path)) for name, path in (("train", train), ("valid", valid))}
-    if label not in datasets["train"].columns():
-        raise click.BadParameter(f"the data has only {datasets['train'].columns()}", param_hint="--label")
     names = pre.get_output_columns()
-    empty = pre.transform_batch({name: np.zeros(0) for name in pre.get_input_columns()})
+    empty = pre.transform_batch({name: [] for name in pre.get_input_columns()})
+    if nested := [name for name in names if isinstance(empty[name], dict)]:
+        raise click.BadParameter(f"{nested[0]} has several parts; edit `inputs` to use them", param_hint="--features")
+
+    def check_labels(table: pa.Table) -> pa.Table:
+        values = table[label].to_numpy()
+        fit = np.isin(values, range(classes)) if classes else np.isfinite(values)
+        if not fit.all():
+            expected = f"whole numbers from 0 to {classes - 1}" if classes else "finite numbers"
+            raise InputError(f"column {label!r} has {values[~fit][0]}; expected {expected}. Mend or drop such rows.")
+        return table
+
+    def data(path: str) -> ray.data.Dataset:
+        ds = ray.data.read_parquet(runs.absolute(path))
+        types = dict(zip(ds.schema().names, ds.schema().types))
+        if label not in types:
+            raise click.BadParameter(f"{path} has only the columns {list(types)}", param_hint="--label")
+        if not any(is_a(types[label]) for is_a in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)):
+            raise click.BadParameter(f"{path} stores it as {types[label]}; expected numbers", param_hint="--label")
+        return ds.map_batches(check_labels, batch_size=None, batch_format="pyarrow")
+
+    runs.connect()
+    datasets = {"train": data(train), "valid": data(valid)}
 
     def inputs(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return torch.cat([batch[name].reshape(len(batch[name]), -1).float() for name in names], 1)

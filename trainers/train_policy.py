@@ -5,24 +5,21 @@
 Run it again with more iterations, and it goes on from the newest checkpoint in the output folder.
 """
 
-import os
-from pathlib import Path
-
 import click
 import gymnasium
-import ray
+import runs
 from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from rl_preproc import CheckpointError, Policy, best_checkpoint
+from rl_preproc import CheckpointError, best_checkpoint
 
 CONFIGS = {"PPO": PPOConfig, "SAC": SACConfig}
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(cls=runs.Command, help=__doc__)
 @click.option("--env", default="CartPole-v1", help="A gymnasium id.")
 @click.option("--algorithm", type=click.Choice(list(CONFIGS)), default="PPO")
 @click.option("--iterations", type=click.IntRange(1), default=10, help="In all, counting earlier runs.")
@@ -31,8 +28,6 @@ CONFIGS = {"PPO": PPOConfig, "SAC": SACConfig}
 @click.option("--output", help="A folder or a URI.  [default: runs/ALGORITHM_ENV]")
 @click.option("--seed", default=0)
 def main(env: str, algorithm: str, iterations: int, steps: int, hidden: int, output: str | None, seed: int) -> None:
-    output = output or f"runs/{algorithm}_{env.replace('/', '_')}"
-    run = output.rstrip("/") if "://" in output else Path(output).resolve().as_posix()
     config = (
         CONFIGS[algorithm]()
         .environment(env)
@@ -53,18 +48,15 @@ def main(env: str, algorithm: str, iterations: int, steps: int, hidden: int, out
     else:
         config.training(num_steps_sampled_before_learning_starts=steps // 2)
 
+    output = output or f"runs/{algorithm}_{env.replace('/', '_')}"
+    storage, name = runs.claim(output, {"env": env, "algorithm": algorithm, "hidden": hidden})
+    run = f"{storage}/{name}"
     try:
         newest = best_checkpoint(run, metric="training_iteration")
     except CheckpointError:
         newest = None
-    if newest:
-        trained = Policy.from_checkpoint(newest).description
-        if (trained.env_id, trained.algorithm) != (env, algorithm):
-            raise click.UsageError(f"{run} holds {trained.algorithm} on {trained.env_id}; choose another --output.")
     if not newest or newest.iteration < iterations:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(log_to_driver=False, logging_level="ERROR")
-        storage, _, name = run.rpartition("/")
+        runs.connect()
         # Tuner.restore cannot lengthen a run that has finished, whereas `restore` starts from any checkpoint.
         tune.run(
             algorithm,

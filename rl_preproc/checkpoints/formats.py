@@ -16,6 +16,16 @@ from rl_preproc.storage import Location
 logger = logging.getLogger("rl_preproc")
 
 
+def rllib_reader(folder: Location) -> type[OldStackReader | NewStackReader] | None:
+    """The reader for what RLlib wrote in the folder, if it wrote anything."""
+    if decoding.find(folder, "policy_state") or (folder / "policies").is_dir():
+        return OldStackReader
+    stems = (CTOR, "module_state", "algorithm_state")
+    if (folder / "learner_group").is_dir() or any(decoding.find(folder, stem) for stem in stems):
+        return NewStackReader
+    return None
+
+
 def open_source(source: object, trust: Trust | None) -> Reader:
     folder = Location.of(source)
     with decoding.reading(folder):
@@ -25,12 +35,8 @@ def open_source(source: object, trust: Trust | None) -> Reader:
             raise CheckpointError(f"{folder} does not exist; pass the folder that `algo.save()` wrote.")
         if (folder / saved.DESCRIPTION).is_file():
             return saved.SavedReader(folder)
-        if decoding.find(folder, "policy_state") or (folder / "policies").is_dir():
-            return OldStackReader(folder, trust)
-        if (folder / "learner_group").is_dir() or any(
-            decoding.find(folder, stem) for stem in (CTOR, "module_state", "algorithm_state")
-        ):
-            return NewStackReader(folder, trust)
+        if reader := rllib_reader(folder):
+            return reader(folder, trust)
         if trials.trial_folders(folder):
             best = ranking.best_checkpoint(folder)
             # At this level it shows without any logging set-up.

@@ -31,5 +31,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="rl-preproc")
 def main() -> None:
     """Use a trained RLlib policy without RLlib's Algorithm."""
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Drawing an env needs no sound card.
+    for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # Filming an env needs no sound card and no screen.
+        os.environ.setdefault(driver, "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

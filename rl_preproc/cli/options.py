@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 
-def split(ctx: Any, option: Any, text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+def split(ctx: Any, option: Any, texts: tuple[str, ...]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",")]
 
 
 def _classes(ctx: click.Context, option: Any, pairs: tuple[str, ...]) -> dict[str, type]:
@@ -44,7 +44,13 @@ def stacked(*options: Callable[..., Any]) -> Callable[..., Any]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 outputs = click.option(
-    "--outputs", default="action", callback=split, metavar="NAME[,NAME...]", show_default=True, help="See `inspect`."
+    "--outputs",
+    default=["action"],
+    multiple=True,
+    callback=split,
+    metavar="NAME[,NAME...]",
+    show_default=True,
+    help="See `inspect`.",
 )
 device = click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
 loading = stacked(

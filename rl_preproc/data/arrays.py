@@ -73,7 +73,7 @@ def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarra
     if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
         array = array.cast(pa.float64())
     if not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type)):
-        raise InputError(f"{label} has the type {column.type}; expected numbers, or lists or tensors of them.")
+        raise InputError(f"{label} has the type {column.type!s:.200}; expected numbers, or lists or tensors of them.")
     if array.null_count:
         broken |= array.is_null().to_numpy(zero_copy_only=False).reshape(rows, -1).any(1)
         array = array.fill_null(pa.scalar(0).cast(array.type))

@@ -20,7 +20,10 @@ def apply(stage: Stage, batch: Any) -> Any:
     if isinstance(batch, pa.RecordBatch):
         return pa.RecordBatch.from_struct_array(arrays.plain(stage(pa.table(batch)).to_struct_array()))
     if not isinstance(batch, pd.DataFrame | Mapping):
-        raise InputError(f"expected an Arrow table, a DataFrame or a dict of arrays, but got {type(batch).__name__}.")
+        raise InputError(
+            f"expected an Arrow table, a pandas DataFrame or a dict of arrays, but got {type(batch)}. Convert a "
+            "Polars frame with .to_arrow(), pass a Ray Dataset to transform, and a bare array to Policy.predict."
+        )
     stage.settings.check_names(list(batch))
     columns, needed = {}, stage.settings.inputs
     for name in batch if "sampled_action" in stage.settings.outputs else needed:

@@ -36,6 +36,8 @@ class Settings:
     on_bad_rows: str = "error"
 
     def __post_init__(self) -> None:
+        if isinstance(self.obs_column, set | frozenset):
+            raise InputError("obs_column is a set, which has no order; list the columns in the observation's order.")
         self.obs_column = self.obs_column if isinstance(self.obs_column, str) else list(self.obs_column)
         self.outputs = [self.outputs] if isinstance(self.outputs, str) else list(dict.fromkeys(self.outputs))
         self.seed = int(self.seed)
@@ -156,7 +158,7 @@ def _descend(column: Any, name: str, space: Space) -> list[tuple[str, Any]]:
             child = pc.list_element(pc.if_else(whole, column, None), key)
         else:
             raise InputError(
-                f"column {name!r} has the type {column.type}, but {describe(space)} needs a field {key!r}."
+                f"column {name!r} has the type {column.type!s:.200}, but {describe(space)} needs a field {key!r}."
             )
         found += _descend(child, f"{name}.{key}", part)
     return found

@@ -13,11 +13,17 @@ from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.failures import bounded_attempts
 from rl_preproc.data.episodes import buckets
 from rl_preproc.data.stage import Stage
+from rl_preproc.errors import InputError
 
 _BUCKET = "_rl_preproc_bucket"
 
 
 def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **options: Any) -> ray.data.Dataset:
+    if not isinstance(ds, ray.data.Dataset):
+        raise InputError(
+            f"expected a Ray Dataset, but got {type(ds).__name__}. Make one with ray.data.read_parquet or "
+            "ray.data.from_pandas, or pass a table in memory to transform_batch."
+        )
     stage = broadcast.value
     if schema := ds.schema(fetch_if_missing=False):
         stage.settings.check_names(schema.names)

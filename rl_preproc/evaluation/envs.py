@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -21,6 +22,13 @@ def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
         env, config = _trained_on(agents)
         options = config | options
     if callable(env):
+        try:
+            inspect.signature(env).bind()
+        except TypeError as error:
+            raise InputError(
+                f"env must make an env with no arguments, but is {error}. Wrap an RLlib env class or creator, as "
+                "in lambda: MyEnv(config)."
+            ) from error
         return env
     if not isinstance(env, str):
         raise InputError(f"env is a {type(env).__name__}; expected a gymnasium id, or a function that makes an env.")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from PIL import Image
 
 from rl_preproc.checkpoints.ranking import rank_checkpoints
 from rl_preproc.checkpoints.trials import read_trials
@@ -60,8 +60,8 @@ def plot_learning_curves(run: Any, file: Any = None, metric: str = METRIC, mode:
 
 def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int = 1000, **loading: Any) -> None:
     """Write one episode, up to `max_steps`, as a GIF. A factory must make its env with render_mode="rgb_array"."""
-    image, frames, rates = _optional("PIL.Image"), [], []
-    agents = Agents.of(policy, loading)
+    frames, rates = [], []
+    target, agents = Location.of(file).free_for(".gif"), Agents.of(policy, loading)
     make_env = envs.factory(env, agents, render_mode="rgb_array")
 
     def filmed(call: Callable[..., Any], made: Any) -> Callable[..., Any]:
@@ -73,7 +73,7 @@ def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int =
                 raise RLPreprocError(f"the env cannot draw itself: {error}") from error
             if not isinstance(frame, np.ndarray):
                 raise InputError("the env's render() gave no image; make it with render_mode='rgb_array'.")
-            frames.append(image.fromarray(frame).quantize(method=image.Quantize.FASTOCTREE))
+            frames.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
             return result
 
         return run
@@ -87,16 +87,7 @@ def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int =
     list(Player.of(agents, make_filmed, seed, max_steps, record=False).play([range(1)]))
     content = io.BytesIO()
     frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rates[0]), loop=0)
-    Location.of(file).replace(content.getvalue())
-
-
-def _optional(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise RLPreprocError(
-            f'pictures need {error.name}; install the extra, as with pip install ".[plot]".'
-        ) from error
+    target.replace(content.getvalue())
 
 
 def _text(text: str) -> str:
@@ -104,7 +95,11 @@ def _text(text: str) -> str:
 
 
 def _axes(title: str, x: str, y: str) -> tuple[Any, Any]:
-    figure = _optional("matplotlib.figure").Figure(figsize=(8, 5), layout="constrained")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise RLPreprocError('plots need matplotlib; install the extra, as with pip install ".[plot]".') from error
+    figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     axes.set(title=title, xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)

@@ -66,7 +66,16 @@ class Folder:
             raise OutputError(f"{file} is damaged or another program's. Choose another output folder.") from error
 
     def _difference(self, manifest: Manifest) -> str | None:
-        return next((key for key in Job.model_fields if getattr(manifest, key) != getattr(self.job, key)), None)
+        if manifest.policy_fingerprint != self.job.policy_fingerprint:
+            return "a different policy"
+        for name, value in self.job.settings.items():
+            if manifest.settings.get(name) != value:
+                return f"different settings ({name} was {manifest.settings.get(name)!r}, and is now {value!r})"
+        if manifest.inputs != self.job.inputs:
+            old, new = ({file["path"]: file for file in job.inputs} for job in (manifest, self.job))
+            path = next(path for path in new | old if old.get(path) != new.get(path))
+            return f"different inputs ({path} is new, changed or gone)"
+        return None
 
     def _rivals(self) -> list[Location]:
         return [job for job in (self.root / STAGING).folders() if job.name != self.id and (job / "claim").is_file()]
@@ -93,7 +102,7 @@ class Folder:
         if self.overwrite:
             return None
         if different:
-            found = "a result from " + ("a different policy" if "policy" in different else f"different {different}")
+            found = f"a result from {different}"
         elif self._rivals():
             found = "another job, running or unfinished, with a different policy, input or setting"
         elif foreign and not manifest and not self.claim.is_file():

@@ -12,7 +12,7 @@ from rl_preproc.policy import names
 from rl_preproc.policy.noise import row_noise
 from rl_preproc.policy.program import Program
 from rl_preproc.policy.values import conform, expectation
-from rl_preproc.spaces import Arrays, Leaf, leaves, nest, pick, unbounded
+from rl_preproc.spaces import Arrays, Leaf, describe, leaves, nest, pick, unbounded
 
 NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
 REWARD = [Leaf(names.PREV_REWARD, (), unbounded(()))]
@@ -59,7 +59,10 @@ def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
             if values.dtype == object:
                 values = np.array(values.tolist(), np.float64)
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"cannot read {name} as an array of numbers: {type(error).__name__}: {error}") from error
+            raise InputError(
+                f"cannot read {name} as a batch of {describe(leaf.space)} ({type(error).__name__}: {error}). Pass "
+                "rows of one shape; of what env.reset() returns, only the first item is the observation."
+            ) from error
         feed[leaf.name], bad = conform(values, leaf.space, program.inputs[leaf.name].dtype, name)
         if bad is not None:
             row = int(bad.argmax())
@@ -75,10 +78,10 @@ def _memory(program: Program, rows: int, state: Any, prev_action: Any, prev_rewa
         )
     feed = program.start(rows)
     for key, initial in program.initial_state.items() if state is not None else ():
-        if key not in state or np.shape(state[key])[1:] != initial.shape:
+        if not isinstance(state, Mapping) or key not in state or np.shape(state[key])[1:] != initial.shape:
             raise InputError(
-                f"state needs {key!r} with shape {(rows, *initial.shape)}. Pass the last result's state, and ask "
-                "for the same outputs through a whole episode."
+                f"state must be a dict that has {key!r} with shape {(rows, *initial.shape)}. Pass the last "
+                "result's state, and ask for the same outputs through a whole episode."
             )
         feed[names.STATE_IN + key] = np.asarray(state[key], initial.dtype)
     if program.needs_prev_action and prev_action is not None:

@@ -14,7 +14,8 @@ from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints import saved
 from rl_preproc.checkpoints.description import AgentID, Description
-from rl_preproc.errors import CheckpointError, InputError, RLPreprocError, UntrustedCodeError
+from rl_preproc.checkpoints.formats import rllib_reader
+from rl_preproc.errors import CheckpointError, InputError, OutputError, RLPreprocError, UntrustedCodeError
 from rl_preproc.policy import live, names
 from rl_preproc.policy.loading import Loading
 from rl_preproc.policy.program import Program
@@ -38,6 +39,8 @@ class Policy:
     """
 
     def __init__(self, description: Description, device: str = "cpu") -> None:
+        if not isinstance(description, Description):
+            raise InputError("a Policy is not built directly; call Policy.from_checkpoint(source).")
         if not re.fullmatch(r"cpu|cuda(:\d+)?", device := str(device)):
             raise InputError(f"device={device!r} is not supported; use 'cpu' or 'cuda'.")
         if code := next((code for code in description.user_code if code.cls is None), None):
@@ -150,7 +153,7 @@ class Policy:
                 It is required beside `sampled_action`, for a policy that reads it.
             prev_reward: The reward that followed it, shape (N,), for a policy that reads rewards.
             action: The actions whose `logp` is wanted.
-            seed: With each observation, it fixes `sampled_action`.
+            seed: With each observation, it fixes `sampled_action`. In a live loop give each step another.
 
         Returns:
             An array with N rows for each output, nested like its space; with memory also "state".
@@ -163,14 +166,19 @@ class Policy:
 
     def save(self, folder: Any) -> None:
         """Write the policy as JSON and safetensors, which `from_checkpoint` opens. No pickle, no code."""
-        saved.write(self.description, Location.of(folder))
+        if rllib_reader(target := Location.of(folder)):
+            raise OutputError(
+                f"{target} is an RLlib checkpoint, which a saved policy would hide. Choose another folder."
+            )
+        saved.write(self.description, target)
 
     def export(self, file: Any, outputs: str | Sequence[str] = ("action",)) -> bytes:
         """Write one checked ONNX file that leads from raw observation to env action, and return its content."""
         from rl_preproc.policy.compiler import to_onnx
 
+        target = Location.of(file).free_for(".onnx")
         model = to_onnx(self.graph, names.checked(outputs, self.available_outputs))
-        Location.of(file).replace(model)
+        target.replace(model)
         return model
 
     def __getstate__(self) -> dict[str, Any]:

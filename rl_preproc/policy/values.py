@@ -60,9 +60,13 @@ def _reshaped(values: np.ndarray, space: Any, label: str) -> np.ndarray:
         return values.reshape(len(values), *space.shape)
     if values.shape == (0,):
         return values.reshape(0, *space.shape)
+    if not values.ndim:
+        raise InputError(f"{label} is a single number, but a batch is needed, with one for each row: [{values}].")
     has = f"shape {found}" if len(found) > 1 else f"{math.prod(found)} value{'s' * (math.prod(found) != 1)}"
-    if label.startswith("column"):
+    if (sizes := categories(space)) and math.prod(found) == sum(sizes):
+        hint = "Pass the env's own whole numbers, not their one-hot form."
+    elif label.startswith("column"):
         hint = 'If the values are spread over columns, pass them in order, as in obs_column=["x", "x_dot", ...].'
     else:
-        hint = "Pass a batch; for a single row add a leading axis, as in obs[None]."
+        hint = f"Pass a batch; for a single row add a leading axis, as in {label}[None]."
     raise InputError(f"{label} has {has} a row, but this policy takes {describe(space)}. {hint}")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import csv
+import re
 from dataclasses import dataclass
 
+from rl_preproc.data.arrays import NUMBER
 from rl_preproc.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -20,21 +22,23 @@ class Layout:
 
 def find_layout(lines: list[str], needed: list[str], delimiter: str | None) -> Layout:
     candidates = [
-        Layout(
-            number,
-            mark,
-            [
-                name.strip()
-                for name in next(csv.reader([line[: csv.field_size_limit()]], delimiter=mark, skipinitialspace=True))
-            ],
-        )
+        Layout(number, mark, _cells(line, mark))
         for number, line in enumerate(lines[:_TITLE_LINES], 1)
         for mark in ([delimiter] if delimiter else _DELIMITERS)
     ]
-    best = max(candidates, key=lambda one: (len(set(needed) & set(one.names)), sum(map(bool, one.names))))
+
+    def fit(one: Layout) -> tuple[int, int]:
+        return len(set(needed) & set(one.names)), sum(bool(x) and not re.match(NUMBER, x) for x in one.names)
+
+    best = max(candidates, key=fit)
     if missing := [name for name in needed if name not in best.names]:
         raise InputError(
             f"no header has the column {missing[0]!r}; the likeliest, line {best.skip}, has {best.names[:40]}. Name "
             "the columns with --obs and its like, or set --delimiter or --encoding."
         )
     return best
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    (row,) = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in row]
