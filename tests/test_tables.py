@@ -172,3 +172,19 @@ def test_agents_are_routed_by_a_dict_and_stored_with_it(case, tmp_path):
     del policies["scout_1"]
     with pytest.raises(InputError, match="agent 'scout_1'"):
         PolicyPreprocessor(policies, agent_column="agent_id").transform_batch(golden)
+
+
+@pytest.mark.parametrize("name", ["lstm", "lstm_cnn", "appo", "bc", "dqn_lstm"])
+def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name):
+    policy, rng = Policy.from_checkpoint(case(name).path), np.random.default_rng(0)
+    outputs = [output for output in policy.available_outputs if output not in ("action", "logp")]
+    pre = PolicyPreprocessor(policy, outputs=outputs, episode_column="episode", step_column="t")
+    program = pre.broadcast.value.programs[None]
+    lengths = [program.tile + 50, 40, *rng.integers(1, 9, 60)]
+    table = {"episode": np.repeat(np.arange(62), lengths), "t": np.concatenate(list(map(np.arange, lengths)))}
+    table["obs"] = rng.random((sum(lengths), *policy.observation_space.shape))
+    found = pre.transform_batch(table)
+    assert program.episode_runner
+    object.__setattr__(program, "episode_runner", None)
+    for column, expected in pre.transform_batch(table).items():
+        np.testing.assert_allclose(found[column], expected, atol=1e-4)

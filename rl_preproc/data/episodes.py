@@ -9,8 +9,11 @@ import pyarrow as pa
 
 from rl_preproc.data import arrays
 from rl_preproc.errors import InputError
-from rl_preproc.policy.program import Program
+from rl_preproc.policy.program import Program, Runner
 from rl_preproc.spaces import Arrays
+
+# Multiplications that take as long as the call for one step does.
+_CALL_COST = 2**20
 
 
 class Episodes:
@@ -55,6 +58,14 @@ class Episodes:
         # Episodes of like length advance together, so a batch shrinks only near its end.
         by_length = np.argsort(-self.lengths, kind="stable")
         size = min(program.tile, -(-len(by_length) // program.threads(rows)) or 1)
+        # So few make too small a batch, and each runs faster along its own steps.
+        few = np.clip(_CALL_COST // program.cost, 4, 32).item()
+
+        def put(at: np.ndarray, found: Arrays) -> Arrays:
+            state = program.carry(found)
+            for name, values in found.items():
+                result[name][at] = values
+            return state
 
         def advance(group: np.ndarray) -> None:
             starts, lengths = self.starts[group], self.lengths[group].tolist()
@@ -63,13 +74,19 @@ class Episodes:
             for step in range(lengths[0]):
                 while lengths[alive - 1] <= step:
                     alive -= 1
+                if program.episode_runner and alive <= few:
+                    for i in range(alive):
+                        rest = self.order[starts[i] + step : starts[i] + lengths[i]]
+                        finish(program.episode_runner, rest, {name: x[i : i + 1] for name, x in state.items()})
+                    return
                 feed = {name: x[:alive] for name, x in state.items()}
                 feed |= {name: x[at[:alive]] for name, x in before.items()}
                 at = self.order[starts[:alive] + step]
-                found = program.runner(feed | {name: x[at] for name, x in now.items()})
-                state = program.carry(found)
-                for name, values in found.items():
-                    result[name][at] = values
+                state = put(at, program.runner(feed | {name: x[at] for name, x in now.items()}))
+
+        def finish(runner: Runner, rest: np.ndarray, state: Arrays) -> None:
+            for at in np.split(rest, range(program.tile, len(rest), program.tile)):
+                state = put(at, runner(state | {name: x[at] for name, x in now.items()}))
 
         program.spread(advance, [by_length[i : i + size] for i in range(0, len(by_length), size)], rows)
         return result

@@ -31,7 +31,7 @@ class Stage:
 
     @classmethod
     def of(cls, policies: dict[str | None, Policy], settings: Settings) -> Stage:
-        programs = {agent: policy.program(settings.outputs) for agent, policy in policies.items()}
+        programs = {agent: policy.table_program(settings.outputs) for agent, policy in policies.items()}
         for program in programs.values():
             for option, reason in program.required_columns.items():
                 if getattr(settings, option) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import warnings
 from typing import Any
@@ -48,6 +49,14 @@ def compile_program(graph: Graph, outputs: tuple[str, ...], device: str) -> Prog
         tile=runner.tile_rows(int(np.clip(_TILE_VALUES // width, 16, 4096)), width),
         cost=cost + 2000 + 20 * width,
     )
+
+
+def compile_for_one_episode(graph: Graph, outputs: tuple[str, ...]) -> Runner | None:
+    """A runner whose rows are successive steps, where the policy allows one."""
+    with contextlib.suppress(UnsupportedError):
+        if episode := graph.for_one_episode():
+            return OnnxRunner(to_onnx(episode, outputs, precise=True))
+    return None
 
 
 def _measure(graph: Graph, row: Arrays, outputs: tuple[str, ...]) -> tuple[Arrays, int, int]:
@@ -106,6 +115,7 @@ def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> by
 
 def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
     inputs, results, buffer = list(feed), list(graph.compute(feed, outputs)), io.BytesIO()
+    fixed = (names.STATE_IN, names.STATE_OUT) if graph.along_time else ()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         if graph.policy.network.code:
@@ -118,7 +128,7 @@ def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
             buffer,  # type: ignore[arg-type]
             input_names=inputs,
             output_names=results,
-            dynamic_axes={name: {0: "rows"} for name in inputs + results},
+            dynamic_axes={name: {0: "rows"} for name in inputs + results if not name.startswith(fixed)},
             opset_version=17,
             dynamo=False,
         )

@@ -6,6 +6,7 @@ Its inputs and outputs are flat dicts of arrays, named as in `names.py`.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -23,6 +24,8 @@ from rl_preproc.spaces import Arrays, describe, examples, leaves, nest
 
 
 class Graph(torch.nn.Module):
+    along_time = False
+
     def __init__(self, policy: Description) -> None:
         super().__init__()
         self.policy = policy
@@ -54,6 +57,16 @@ class Graph(torch.nn.Module):
         offered = {"action", "processed_obs", *self.network.offers, *(distribution.offers if distribution else ())}
         return [name for name in names.OUTPUTS if name in offered]
 
+    def for_one_episode(self) -> Graph | None:
+        """The same graph with successive steps as its rows, if all that has state can take them at once."""
+        stateful = [part for part in self.components if part.initial_state()]
+        # RLlib acts a step at a time, so that is all that users' code is known to get right.
+        if self.policy.user_code or not stateful or not all(part.runs_along_time for part in stateful):
+            return None
+        graph = copy.copy(self)
+        graph.along_time = True
+        return graph
+
     def _initial_state(self) -> Arrays:
         component: Component
         state: Arrays = {}
@@ -73,7 +86,7 @@ class Graph(torch.nn.Module):
         if precise and self.steps and self.steps[0].wants_float64:
             feed = {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in feed.items()}
         for key, value in self.initial_state.items():
-            state = np.stack([value] * rows)
+            state = np.stack([value] * (1 if self.along_time else rows))
             feed[names.STATE_IN + key] = (
                 state + rng.random(state.shape, state.dtype) if state.dtype.char in "fd" else state
             )
@@ -118,7 +131,7 @@ class Graph(torch.nn.Module):
         return result | _renamed(memory.next_state, "", names.STATE_OUT)
 
     def _recall(self, feed: Tensors) -> Memory:
-        memory = Memory(_renamed(feed, names.STATE_IN, ""))
+        memory = Memory(_renamed(feed, names.STATE_IN, ""), along_time=self.along_time)
         if "started" in memory.state:
             memory.started = memory.state["started"]
             memory.next_state["started"] = torch.ones_like(memory.started)

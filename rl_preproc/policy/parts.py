@@ -17,6 +17,7 @@ Tensors = dict[str, Any]
 class Memory:
     state: Tensors
     next_state: Tensors = field(default_factory=dict)
+    along_time: bool = False  # The rows are successive steps of one episode, and the state has one row.
     started: Any = None  # 0.0 on an episode's first step, else 1.0.
     prev_action: Tensors = field(default_factory=dict)  # Before unsquashing; 0 on the first step.
     prev_reward: Any = None
@@ -29,6 +30,7 @@ class Component(torch.nn.Module):
     names: ClassVar[tuple[str, ...]] = ()  # Those of the RLlib classes that it stands for.
     needs_prev_action = False
     needs_prev_reward = False
+    runs_along_time = False  # Whether its state can pass through many steps in one call.
 
     def initial_state(self) -> Arrays:
         """The state of one row at the start of an episode."""

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -130,6 +131,16 @@ class Policy:
 
             self._programs[key] = compile_program(self.graph, names.checked(key, self.available_outputs), self.device)
         return self._programs[key]
+
+    def table_program(self, outputs: Sequence[str]) -> Program:
+        """`program`, with the faster way through a long episode that only logged steps allow."""
+        program = self.program(outputs)
+        if program.initial_state and not program.episode_runner and self.device == "cpu":
+            from rl_preproc.policy.compiler import compile_for_one_episode
+
+            program = replace(program, episode_runner=compile_for_one_episode(self.graph, tuple(program.outputs)))
+            self._programs[tuple(outputs)] = program
+        return program
 
     def predict(
         self,

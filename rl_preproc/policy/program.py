@@ -44,6 +44,7 @@ class Program:
     initial_state: Arrays
     tile: int
     cost: int  # Roughly the multiplications a row.
+    episode_runner: Runner | None = None  # Takes successive steps of one episode as its rows.
 
     @cached_property
     def observed(self) -> list[Leaf]:

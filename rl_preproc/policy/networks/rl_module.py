@@ -1,4 +1,4 @@
-"""What the new stack's networks share: building the RLModule, and giving it one step of its state."""
+"""What the new stack's networks share: building the RLModule, and passing its state in and out."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from rl_preproc.spaces import Arrays
 
 
 class RLModuleNetwork(Network):
+    runs_along_time = True
+
     def build(self, cls: type, policy: Description, inference_only: bool = False) -> None:
         settings = policy.network.settings
         self.module = cls(
@@ -35,17 +37,22 @@ class RLModuleNetwork(Network):
         if not self.module.is_stateful():
             return batch
         state = tree.map_structure_with_path(lambda at, _: memory.state[_key(path + at)], owner.get_initial_state())
-        return {**tree.map_structure(lambda x: x.unsqueeze(1), batch), "state_in": state}
+        return {**tree.map_structure(lambda x: x.unsqueeze(_new_axis(memory)), batch), "state_in": state}
 
     def unbatch(self, result: dict[str, Any], memory: Memory, path: tuple[str, ...] = ()) -> dict[str, Any]:
-        """Move the new state to `memory`, and drop the time axis that `batch` added."""
+        """Move the new state to `memory`, and drop the axis that `batch` added."""
         if not self.module.is_stateful():
             return result
         memory.next_state |= {_key(path + at): x for at, x in tree.flatten_with_path(result.pop("state_out", {}))}
-        return tree.map_structure(lambda x: x.squeeze(1), result)
+        return tree.map_structure(lambda x: x.squeeze(_new_axis(memory)), result)
 
     def encode(self, encoder: Any, obs: Any, memory: Memory, path: tuple[str, ...] = ()) -> torch.Tensor:
         return self.unbatch(encoder(self.batch(obs.float(), memory, encoder, path)), memory, path)["encoder_out"]
+
+
+def _new_axis(memory: Memory) -> int:
+    """A recurrent module takes (episodes, steps, ...), and the rows are one of the two."""
+    return 0 if memory.along_time else 1
 
 
 def _key(path: tuple[Any, ...]) -> str:
