@@ -41,5 +41,6 @@ def test_a_pages_code_runs(page, case, start_ray, tmp_path, monkeypatch):
 
 def test_links_between_pages_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)", page.read_text("utf-8")):
+            assert (page.parent / file).exists(), f"{page.name} links to {file}"
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / file).read_text("utf-8").lower()

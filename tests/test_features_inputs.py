@@ -169,6 +169,11 @@ def test_parquet_keeps_folder_columns_and_sheds_rays_types(features, policy):
     assert table["obs"].type == pa.fixed_shape_tensor(pa.float32(), [4])
 
 
+def test_a_row_is_not_taken_for_a_header_of_numbers(features):
+    table = features({"a.csv": ",0,1,2,3\nx,5,5,5,5\ny,3,2,1,0\nz,0,0,0,0\n"}, obs_column=list("0123"))
+    assert table["0"].to_pylist() == [5, 3, 0]
+
+
 @pytest.mark.parametrize("name", ["b.csv.zip", "b.xlsx", "b.txt", "part-00001"])
 def test_a_file_that_may_hold_rows_is_skipped_only_on_request(features, name):
     files = {"a.csv": CLEAN, "notes.txt": "hello", name: CLEAN}

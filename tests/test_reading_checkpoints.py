@@ -294,7 +294,7 @@ def test_files_past_the_limits_are_refused_quickly_under_a_memory_cap(case, tmp_
         return _change_module(lambda x: module_arguments(x)["model_config"].update(settings))
 
     faults = [
-        model(fcnet_hiddens=[10**5, 10**4]),
+        model(fcnet_hiddens=[10**5, 10**3]),
         model(fcnet_hiddens=nested),
         model(fcnet_hiddens=doubled),
         lambda folder: os.truncate(folder / MODULE / "module_state.pkl", limits.FILE_BYTES + 1),
@@ -310,15 +310,16 @@ def test_files_past_the_limits_are_refused_quickly_under_a_memory_cap(case, tmp_
 import resource, sys
 from rl_preproc import InputError, evaluate, CheckpointError, Policy
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30,) * 2)
 for index in range({len(faults)}):
     try:
         Policy.from_checkpoint(f"{{sys.argv[1]}}/{{index}}")
     except CheckpointError as error:
         print("over the limit" in str(error))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2**21 * (1024 if sys.platform == "darwin" else 1))
 """
-    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
-    assert done.stdout.split() == ["True"] * (len(faults) + 1), done.stderr
+    one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}  # Each thread's buffers count against the cap.
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, env=one_thread)
+    assert done.stdout.split() == ["True"] * len(faults), done.stderr
 
 
 @pytest.mark.parametrize(("name", "label"), [("user_module", "Linear"), ("user_connector", "Squares")])

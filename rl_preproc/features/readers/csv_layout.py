@@ -27,8 +27,12 @@ def find_layout(lines: list[str], needed: list[str], delimiter: str | None) -> L
         for mark in ([delimiter] if delimiter else _DELIMITERS)
     ]
 
+    # Where columns are numbered, a row of data can look like the header, which is then the first that fits.
+    numbered = all(re.match(NUMBER, name) for name in needed)
+
     def fit(one: Layout) -> tuple[int, int]:
-        return len(set(needed) & set(one.names)), sum(bool(x) and not re.match(NUMBER, x) for x in one.names)
+        words = [name for name in one.names if name and not re.match(NUMBER, name)]
+        return len(set(needed) & set(one.names)), 0 if numbered else len(words)
 
     best = max(candidates, key=fit)
     if missing := [name for name in needed if name not in best.names]:
