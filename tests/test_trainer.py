@@ -13,6 +13,7 @@ from spies import random_table, rows_run, spied
 
 import rl_preproc
 from rl_preproc import InputError, Policy, PolicyPreprocessor, PolicyTorchTrainer, SchedulingError
+from rl_preproc.cluster import capacity
 
 
 def two_epochs(config):
@@ -93,7 +94,7 @@ def test_fewer_rows_than_workers_is_an_error(case, ray2, tmp_path, stream):
         fit(PolicyPreprocessor(case("ppo").path), datasets, tmp_path, stream=stream, check_resources=False)
 
 
-def test_cpus_held_by_a_forgotten_actor_are_named(case, ray2, tmp_path, monkeypatch):
+def test_cpus_held_by_a_forgotten_actor_are_named(case, ray2, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("rl_preproc.cluster.capacity._PATIENCE_S", 1)
     actor = ray.remote(num_cpus=1)(type("Holder", (), {"ready": lambda self: True})).remote()
     ray.get(actor.ready.remote())
@@ -101,6 +102,8 @@ def test_cpus_held_by_a_forgotten_actor_are_named(case, ray2, tmp_path, monkeypa
     try:
         with pytest.raises(SchedulingError, match=r"has free 1.*algo.stop"):
             fit(pre, small(), tmp_path)
+        capacity.require([capacity.Need("a job", {"CPU": 2})], "", wait=False)
+        assert "It will wait for the actors" in caplog.text
     finally:
         ray.kill(actor)
 

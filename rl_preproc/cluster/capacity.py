@@ -34,7 +34,7 @@ class Need:
 def require(needs: Sequence[Need], fix: str, wait: bool = True) -> None:
     """Raise `SchedulingError`, with the arithmetic, unless the cluster has room or may grow.
 
-    With `wait` the plan is about to run, so what others hold at present counts too.
+    With `wait`, what others go on holding counts too. Without it the plan queues behind them, and says so.
     """
     if not ray.is_initialized():
         ray.init()
@@ -47,6 +47,8 @@ def require(needs: Sequence[Need], fix: str, wait: bool = True) -> None:
         return
     if wait:
         _wait_until_free(needs, fix)
+    elif shortfall := _shortfall(needs, ray.available_resources(), "has free"):
+        logger.warning("%s It will wait for the actors or jobs that hold the rest.", shortfall)
 
 
 def _wait_until_free(needs: Sequence[Need], fix: str) -> None:
