@@ -159,6 +159,9 @@ RECIPES = {
     **TEAMS,
     **USER_CODE,
     "late_filter": new(steps=lambda: [AddObservationsFromEpisodesToBatch(), MeanStdFilter()]),
+    "filters_of_ray_2_42": new(
+        obs=Box(0, 1, (64, 64, 1)), model={"conv_filters": [[32 * 2**i, 4, 2] for i in range(4)]}
+    ),
     "old_unsorted": old(obs=Dict([("z", VECTOR), ("a", VECTOR)])),
     "old_ordered": old(obs=OrderedSamples([("z", VECTOR), ("a", VECTOR)])),
     "user_counting": new(steps=lambda: [user.Counts()]),

@@ -113,6 +113,19 @@ def test_the_old_stacks_order_of_unsorted_keys_is_not_guessed(case, tmp_path, na
     assert acts_as_in_rllib(tmp_path, case(name))
 
 
+def test_default_filters_that_ray_has_changed_are_known_by_their_weights(case, copy_of):
+    folder = copy_of("filters_of_ray_2_42")
+    _change_module(lambda x: module_arguments(x)["model_config"].update(conv_filters=None))(folder)
+    assert acts_as_in_rllib(folder, case("filters_of_ray_2_42"))
+
+
+def test_a_users_module_inside_an_old_stack_policy_is_refused(tmp_path):
+    folder = shutil.copytree(DATA / "ray28_ppo_rlmodule/checkpoint", tmp_path / "mine")
+    _swap_bytes("policies/default_policy/policy_state.pkl", b"ray.rllib.algorithms.ppo.ppo_cat", b"m" * 32)(folder)
+    with pytest.raises(UnsupportedError, match=r"PPOCatalog.* inside an old-stack policy"):
+        Policy.from_checkpoint(folder)
+
+
 def test_a_connector_in_an_odd_place_is_refused(case, copy_of):
     with pytest.raises(UnsupportedError, match="MeanStdFilter is not supported after AddObservations"):
         Policy.from_checkpoint(case("late_filter").path)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints import decoding, user_files
-from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.errors import CheckpointError
 
 AgentID = str | int
 
@@ -82,17 +82,6 @@ def read_weights(state: dict[str, Any], where: object) -> dict[str, np.ndarray]:
         if not isinstance(name, str) or not isinstance(value, np.ndarray | np.generic):
             raise CheckpointError(f"in {where}, expected named NumPy arrays, but found {type(value).__name__}.")
     return {name: np.asarray(value) for name, value in state.items()}
-
-
-def read_model_config(config: Any) -> dict[str, Any]:
-    """The settings that shape a default network. Initialisers are dropped, since weights replace them."""
-    settings = decoding.plain({k: v for k, v in decoding.fields(config).items() if "initializer" not in str(k)})
-    for key, value in settings.items():
-        if key.endswith("activation") and isinstance(value, str) and value.startswith("<"):
-            if not value.startswith("<torch.nn.modules.activation."):
-                raise UnsupportedError(f"{key}={value} is not supported; torch.nn's own activations are.")
-            settings[key] = value[1:-1].rpartition(".")[2]
-    return settings
 
 
 def read_filter(state: dict[str, Any], demean: bool, destd: bool, clip: float | None) -> Part:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from gymnasium.spaces import Space
-
 from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.components import CTOR, built_in, digest
 from rl_preproc.checkpoints.description import (
@@ -15,14 +13,15 @@ from rl_preproc.checkpoints.description import (
     Part,
     UserCode,
     origin,
-    read_model_config,
     read_weights,
 )
 from rl_preproc.checkpoints.inert import Record
+from rl_preproc.checkpoints.model_configs import read_module_config
 from rl_preproc.checkpoints.pipelines import Pipeline
 from rl_preproc.checkpoints.space_formats import read_space
 from rl_preproc.checkpoints.trusted import Trust, require_class
 from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.spaces import Arrays
 from rl_preproc.storage import Location
 
 MODULES = "learner_group/learner/rl_module"
@@ -106,6 +105,7 @@ class NewStackReader:
         if after and after[-1].name == "NormalizeAndClipActions":
             scaling = after.pop().settings
         metadata = folder / "metadata.json"
+        weights = read_weights(decoding.load(folder, "module_state"), folder / "module_state")
         return Description(
             algorithm=self._algorithm,
             ray_version=json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None,
@@ -116,21 +116,25 @@ class NewStackReader:
             observation_space=observation_space,
             observation_steps=before,
             network_space=network_space,
-            network=self._network(folder, saved["class"], kwargs, read_space(kwargs["action_space"])),
-            weights=read_weights(decoding.load(folder, "module_state"), folder / "module_state"),
+            network=self._network(folder, saved["class"], kwargs, weights),
+            weights=weights,
             action_steps=after,
             action_space=action_space,
             unsquash=bool(scaling["normalize_actions"]) if self._root else None,
             clip=bool(scaling.get("clip_actions") and not scaling["normalize_actions"]),
         )
 
-    def _network(self, folder: Location, cls: Record, kwargs: dict[str, Any], actions: Space) -> Part:
+    def _network(self, folder: Location, cls: Record, kwargs: dict[str, Any], weights: Arrays) -> Part:
         name, catalog = built_in(cls), kwargs.get("catalog_class")
         if ".tf." in cls.name or self._config.get("framework_str", "torch") != "torch":
             raise UnsupportedError(f"{cls.label} is a TensorFlow module; only torch checkpoints are supported.")
-        settings = {"action_space": actions, "inference_only": bool(kwargs.get("inference_only"))}
+        settings = {
+            "action_space": read_space(kwargs["action_space"]),
+            "inference_only": bool(kwargs.get("inference_only")),
+        }
         if name and (catalog is None or built_in(catalog)):
-            return Part(name, {**settings, "model": read_model_config(kwargs["model_config"])})
+            model = read_module_config(kwargs["model_config"], read_space(kwargs["observation_space"]), weights)
+            return Part(name, {**settings, "model": model})
         label = catalog.label if name and catalog else cls.label
         if not self._trust:
             return Part(name or cls.label, settings, UserCode(label, digest(folder)))

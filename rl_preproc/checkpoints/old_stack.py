@@ -8,19 +8,21 @@ from typing import Any
 from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.components import built_in
 from rl_preproc.checkpoints.description import (
     AgentID,
     Description,
     Part,
     origin,
     read_filter,
-    read_model_config,
     read_weights,
 )
 from rl_preproc.checkpoints.inert import Record
+from rl_preproc.checkpoints.model_configs import from_old_names, read_model_config, read_module_config
 from rl_preproc.checkpoints.space_formats import read_space
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.spaces import Arrays
 from rl_preproc.storage import Location
 
 _HANDLED = {
@@ -41,6 +43,8 @@ _SETTINGS = """
     normalize_actions _use_beta_distribution use_state_preprocessor actor_hiddens actor_hidden_activation
     critic_hiddens critic_hidden_activation
 """.split()  # noqa: SIM905
+# The names that one switch has had: an RLModule in place of the ModelV2, as in Ray 2.8's default PPO.
+_MODULE_FLAGS = ("_enable_rl_module_api", "_enable_new_api_stack", "enable_rl_module_and_learner")
 
 
 class OldStackReader:
@@ -73,16 +77,16 @@ class OldStackReader:
         name = spec["policy_class"].label if isinstance(spec["policy_class"], Record) else spec["policy_class"]
         if config.get("framework", config.get("framework_str")) != "torch":
             raise UnsupportedError(f"{name} is a TensorFlow policy; only torch checkpoints are supported.")
-        if any(config.get(key) is True for key in ("_enable_rl_module_api", "_enable_new_api_stack")):
-            raise UnsupportedError(
-                f"{folder} holds an RLModule inside an old-stack policy, which is not supported. Supported are "
-                "the old stack's ModelV2 policies and the new stack from Ray 2.40 on."
-            )
         seen = spec["observation_space"]
         network_space = read_space(seen["space"])
         raw = read_space(seen["original_space"]["space"]) if "original_space" in seen else network_space
         action_space = read_space(spec["action_space"]["space"])
         metadata = folder / "rllib_checkpoint.json"
+        weights = read_weights(state["weights"], folder / "policy_state")
+        if any(config.get(flag) is True for flag in _MODULE_FLAGS):
+            network = _module_inside(module_id, config, network_space, action_space, weights)
+        else:
+            network = Part(name, _network_settings(config, raw, action_space))
         return Description(
             algorithm=name.removesuffix("TorchPolicy"),
             ray_version=json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None,
@@ -93,8 +97,8 @@ class OldStackReader:
             observation_space=raw,
             observation_steps=self._steps(module_id, state, config, raw is not network_space),
             network_space=network_space,
-            network=Part(name, _network_settings(config, raw, action_space)),
-            weights=read_weights(state["weights"], folder / "policy_state"),
+            network=network,
+            weights=weights,
             action_steps=[],
             action_space=action_space,
             unsquash=bool(config["normalize_actions"]),
@@ -118,6 +122,17 @@ class OldStackReader:
                 raise CheckpointError("this policy's filter lies in its algorithm's checkpoint; pass that folder.")
             saved = decoding.fields(decoding.load(self._root, "algorithm_state")["worker"]["filters"][module_id])
         return [*steps, read_filter(saved, saved["demean"], saved["destd"], saved["clip"])]
+
+
+def _module_inside(module_id: str, config: dict[str, Any], space: Space, actions: Space, weights: Arrays) -> Part:
+    spec = decoding.fields(config["__marl_module_spec"])
+    if specs := spec.get("module_specs"):  # A policy folder that was renamed has lost its id.
+        spec = decoding.fields(specs[module_id if len(specs) > 1 else next(iter(specs))])
+    for cls in (spec["module_class"], spec["catalog_class"]):
+        if not built_in(cls):
+            raise UnsupportedError(f"{cls} inside an old-stack policy is not supported; RLlib's own RLModules are.")
+    model = from_old_names(read_module_config(spec["model_config_dict"], space, weights))
+    return Part(str(built_in(spec["module_class"])), {"action_space": actions, "inference_only": False, "model": model})
 
 
 def _network_settings(config: dict[str, Any], raw: Space, actions: Space) -> dict[str, Any]:
