@@ -79,36 +79,41 @@ def test_every_job_runs_without_the_checkpoint_and_survives_a_lost_node(case, no
     assert found.sort_by([("episode_id", "ascending"), ("t", "ascending")]) == expected
 
 
-def test_workers_that_hold_every_cpu_get_their_data_after_a_node_is_replaced(case, nodes, tmp_path):
-    for index in range(4):
-        pq.write_table(random_table(200_000), tmp_path / f"{index}.parquet")
+def test_a_worker_that_holds_the_last_cpu_gets_the_data_of_lost_nodes(case, nodes, tmp_path):
+    for index in range(2):
+        pq.write_table(random_table(100_000), tmp_path / f"{index}.parquet")
 
     def loop():
-        if not (tmp_path / "lost").exists():
-            (tmp_path / "training").touch()
-            time.sleep(400)
-        rows = sum(len(batch["id"]) for batch in train.get_dataset_shard("train").iter_batches(batch_size=10**5))
-        (tmp_path / f"rows-{train.get_context().get_world_rank()}").write_text(str(rows))
+        (tmp_path / "training").touch()
+        while not (tmp_path / "lost").exists():
+            time.sleep(0.1)
+        batches = train.get_dataset_shard("train").iter_batches(batch_size=10**5)
+        (tmp_path / "rows").write_text(str(sum(len(batch["policy_action"]) for batch in batches)))
+
+    def wait_for(condition):
+        while fitting.is_alive() and not condition():
+            time.sleep(0.1)
 
     trainer = PolicyTorchTrainer(
         loop,
         preprocessor=PolicyPreprocessor(case("ppo").path),
         datasets={"train": ray.data.read_parquet(list(map(str, tmp_path.glob("*.parquet"))))},
-        scaling_config=train.ScalingConfig(num_workers=2),
-        run_config=train.RunConfig(storage_path=str(tmp_path), failure_config=train.FailureConfig(max_failures=2)),
+        # The worker's node joins after the policy has run, so it holds none of the result.
+        scaling_config=train.ScalingConfig(resources_per_worker={"CPU": 1, "late": 1}),
+        check_resources=False,
+        run_config=train.RunConfig(storage_path=str(tmp_path)),
     )
     fitting = threading.Thread(target=trainer.fit, daemon=True)  # Only the main thread can add a node.
     fitting.start()
-    while fitting.is_alive() and not (tmp_path / "training").exists():
-        time.sleep(0.1)
+    wait_for(lambda: isinstance(trainer.datasets["train"], ray.data.dataset.MaterializedDataset))
     lost = list(nodes.worker_nodes)
-    for _ in lost:
-        nodes.add_node(num_cpus=1)
-    (tmp_path / "lost").touch()
+    nodes.add_node(num_cpus=1, resources={"late": 1})
+    wait_for((tmp_path / "training").exists)
     for node in lost:
         nodes.remove_node(node, allow_graceful=False)
-    fitting.join(150)
-    assert [file.read_text() for file in tmp_path.glob("rows-*")] == ["400000"] * 2
+    (tmp_path / "lost").touch()
+    fitting.join(120)
+    assert (tmp_path / "rows").read_text() == "200000"
 
 
 def test_a_users_class_travels_and_what_it_imports_is_named(case, ray2, tmp_path, monkeypatch):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+import launch
 import ray
 import ray.train.torch
-import runs
 import torch
 from ray import train
 
@@ -96,7 +96,7 @@ def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], opt
     # A resumed run may change how long and where it trains, but not what it learns.
     free = ("checkpoint", "output", "epochs", "workers", "stream", "gpu")
     fixed = {key: value for key, value in click.get_current_context().params.items() if key not in free}
-    storage, name = runs.claim(options["output"], {"policy": pre.policy.fingerprint, **fixed})
+    storage, name = launch.claim(options["output"], {"policy": pre.policy.fingerprint, **fixed})
     result = PolicyTorchTrainer(
         loop,
         preprocessor=pre,
@@ -112,7 +112,7 @@ def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], opt
     click.echo(result.checkpoint.path)
 
 
-class Command(runs.Command):
+class Command(launch.Command):
     """A command with the loop's options."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 import ddp
+import launch
 import ray
-import runs
 import torch
 from gymnasium.spaces import Box, Discrete
 
@@ -48,11 +48,11 @@ def main(checkpoint: str, train: str | None, valid: str | None, env: str | None,
 
     def data(name: str, path: str | None, count: int, seed: int) -> ray.data.Dataset:
         try:
-            return ray.data.read_parquet(runs.absolute(path)) if path else rollouts(policy, env, count, seed)
+            return ray.data.read_parquet(launch.absolute(path)) if path else rollouts(policy, env, count, seed)
         except InputError as error:
             raise click.UsageError(f"without --{name} its data comes from rollouts, but {error}") from error
 
-    runs.connect()
+    launch.connect()
     datasets = {
         "train": data("train", train, episodes, options["seed"]),
         "valid": data("valid", valid, max(episodes // 5, 2), options["seed"] + episodes),

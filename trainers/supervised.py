@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 import ddp
+import launch
 import numpy as np
 import pyarrow as pa
 import ray
-import runs
 import torch
 
 from rl_preproc import InputError, PolicyPreprocessor
@@ -47,7 +47,7 @@ def main(
         return table
 
     def data(path: str) -> ray.data.Dataset:
-        ds = ray.data.read_parquet(runs.absolute(path))
+        ds = ray.data.read_parquet(launch.absolute(path))
         types = dict(zip(ds.schema().names, ds.schema().types))
         if label not in types:
             raise click.BadParameter(f"{path} has only the columns {list(types)}", param_hint="--label")
@@ -55,7 +55,7 @@ def main(
             raise click.BadParameter(f"{path} stores it as {types[label]}; expected numbers", param_hint="--label")
         return ds.map_batches(check_labels, batch_size=None, batch_format="pyarrow")
 
-    runs.connect()
+    launch.connect()
     datasets = {"train": data(train), "valid": data(valid)}
 
     def inputs(batch: dict[str, torch.Tensor]) -> torch.Tensor:

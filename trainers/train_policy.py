@@ -7,7 +7,7 @@ Run it again with more iterations, and it goes on from the newest checkpoint in 
 
 import click
 import gymnasium
-import runs
+import launch
 from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
@@ -19,7 +19,7 @@ from rl_preproc import CheckpointError, best_checkpoint
 CONFIGS = {"PPO": PPOConfig, "SAC": SACConfig}
 
 
-@click.command(cls=runs.Command, help=__doc__)
+@click.command(cls=launch.Command, help=__doc__)
 @click.option("--env", default="CartPole-v1", help="A gymnasium id.")
 @click.option("--algorithm", type=click.Choice(list(CONFIGS)), default="PPO")
 @click.option("--iterations", type=click.IntRange(1), default=10, help="In all, counting earlier runs.")
@@ -49,14 +49,14 @@ def main(env: str, algorithm: str, iterations: int, steps: int, hidden: int, out
         config.training(num_steps_sampled_before_learning_starts=steps // 2)
 
     output = output or f"runs/{algorithm}_{env.replace('/', '_')}"
-    storage, name = runs.claim(output, {"env": env, "algorithm": algorithm, "hidden": hidden})
+    storage, name = launch.claim(output, {"env": env, "algorithm": algorithm, "hidden": hidden})
     run = f"{storage}/{name}"
     try:
         newest = best_checkpoint(run, metric="training_iteration")
     except CheckpointError:
         newest = None
     if not newest or newest.iteration < iterations:
-        runs.connect()
+        launch.connect()
         # Tuner.restore cannot lengthen a run that has finished, whereas `restore` starts from any checkpoint.
         tune.run(
             algorithm,

@@ -1,4 +1,4 @@
-"""What the programs here share: their output folder, their Ray and their errors. Copy it along with them."""
+"""Start one of the programs here: its command, its Ray and its output folder. Copy it along with them."""
 
 import json
 import logging
