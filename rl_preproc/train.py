@@ -15,7 +15,7 @@ from rl_preproc.cluster.capacity import Need
 from rl_preproc.cluster.failures import own_errors
 from rl_preproc.data.preprocessor import PolicyPreprocessor
 from rl_preproc.data.ray_stage import map_tables
-from rl_preproc.data.tensors import as_tensors, tensor_shapes
+from rl_preproc.data.tensors import Tensors
 from rl_preproc.errors import InputError
 
 _in_this_worker: list[Any] = []
@@ -86,8 +86,8 @@ class PolicyTorchTrainer(TorchTrainer):
 
     def _prepare(self, name: str, source: Any, workers: int) -> ray.data.Dataset:
         source = source() if callable(source) else source
-        shapes = {key: shape for stage in self._stages for key, shape in tensor_shapes(stage.broadcast.value).items()}
-        ds = map_tables(self.preprocessor.transform(source), as_tensors, fn_args=(shapes,))
+        tensors = Tensors([stage.broadcast.value for stage in self._stages])
+        ds = map_tables(self.preprocessor.transform(source), tensors.convert)
         if self.stream:
             rows = len(source.take(workers))
         else:

@@ -4,6 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -14,6 +16,7 @@ from spies import random_table, rows_run, spied
 import rl_preproc
 from rl_preproc import InputError, Policy, PolicyPreprocessor, PolicyTorchTrainer, SchedulingError
 from rl_preproc.cluster import capacity
+from rl_preproc.data.tensors import Tensors
 
 
 def two_epochs(config):
@@ -145,3 +148,13 @@ def test_nested_columns_arrive_as_tensors_on_one_cpu(case, start_ray, tmp_path):
     start_ray(1)
     _, (seen,) = fit(PolicyPreprocessor(case("nested").path), {"train": ray.data.from_arrow(golden)}, tmp_path, 1)
     assert seen["shapes"].items() >= {"obs.b.2": [2, 2], "policy_action.move": [2], "policy_action.pick.0": []}.items()
+
+
+def test_every_iterator_gets_whole_arrays_and_a_bad_row_is_nan(case, ray2):
+    pre = PolicyPreprocessor(case("cnn").path, outputs=["embedding", "processed_obs"], on_bad_rows="null")
+    table = pre.transform_batch(pa.table({"obs": [[0.5] * 100, None]}))
+    ds = ray.data.from_arrow(Tensors([pre.broadcast.value]).convert(table))
+    for (batch,) in (ds.iter_batches(), ds.iter_torch_batches()):
+        assert batch["obs"].shape == batch["policy_processed_obs"].shape == (2, 10, 10, 1)
+        for values in map(np.asarray, batch.values()):
+            assert np.isfinite(values[0]).all() and np.isnan(values[1]).all()

@@ -3,41 +3,53 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from ray.data.extensions import ArrowTensorArray
 
 from rl_preproc.data import arrays
+from rl_preproc.data.stage import Stage
 from rl_preproc.spaces import leaves
 
 
-def tensor_shapes(stage: Any) -> dict[str, tuple[int, ...] | None]:
-    """The shape of each column or struct field to convert; None where it is already right, or varies."""
-    shapes: dict[str, tuple[int, ...] | None] = dict.fromkeys(stage.settings.added)
-    settings = stage.settings
-    for column, kind in ((settings.obs_column, "observation_space"), (settings.action_column, "action_space")):
-        if isinstance(column, str):
-            forms = [{x.name: x.space.shape for x in leaves(getattr(p, kind), column)} for p in stage.programs.values()]
-            shapes |= {column: None} | (forms[0] if all(form == forms[0] for form in forms) else {})
-    return shapes
+class Tensors:
+    """Structs become a column for each field, named as in "obs.position", and vectors become Ray's tensors."""
 
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        # The columns and struct fields to convert, with a shape for those that may be stored as lists or text.
+        self.shapes: dict[str, tuple[int, ...] | None] = {}
+        self.nullable = {name for one in stages if one.settings.on_bad_rows == "null" for name in one.settings.added}
+        for stage in stages:
+            settings, programs = stage.settings, stage.programs.values()
+            self.shapes |= dict.fromkeys(settings.added)
+            for column, kind in ((settings.obs_column, "observation_space"), (settings.action_column, "action_space")):
+                if isinstance(column, str):
+                    forms = [{x.name: x.space.shape for x in leaves(getattr(p, kind), column)} for p in programs]
+                    self.shapes |= {column: None} | (forms[0] if all(form == forms[0] for form in forms) else {})
 
-def as_tensors(table: pa.Table, shapes: dict[str, tuple[int, ...] | None]) -> pa.Table:
-    """Structs become a column for each field, named as in "obs.position", and lists become tensors."""
-    columns = {}
+    def convert(self, table: pa.Table) -> pa.Table:
+        columns = {}
+        for name, column in zip(table.column_names, table.columns):
+            columns |= self._parts(name, column, name in self.nullable) if name in self.shapes else {name: column}
+        return pa.table(columns)
 
-    def add(name: str, column: Any, ours: bool) -> None:
-        if ours and pa.types.is_struct(column.type):
-            for field, part in zip(column.type, column.flatten()):
-                add(f"{name}.{field.name}", part, True)
-            return
-        shape = shapes.get(name)
-        if shape and (arrays.is_list(column.type) or arrays.is_text(column.type)):
-            values, null = arrays.to_numpy(column, shape, f"column {name!r}")
-            if math.prod(values.shape[1:]) == math.prod(shape):
-                column = arrays.from_numpy(values.reshape(-1, *shape), null if null.any() else None)
-        columns[name] = column
-
-    for name, column in zip(table.column_names, table.columns):
-        add(name, column, name in shapes)
-    return pa.table(columns)
+    def _parts(self, name: str, column: Any, nullable: bool) -> dict[str, Any]:
+        kind = column.type
+        if pa.types.is_struct(kind):
+            parts = (self._parts(f"{name}.{field.name}", x, nullable) for field, x in zip(kind, column.flatten()))
+            return {key: x for part in parts for key, x in part.items()}
+        # Ray 2.53 reads Arrow's own tensors row by row, and loses their shape.
+        is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+        shape = self.shapes.get(name) or (tuple(kind.shape) if is_tensor else None)
+        if not shape or not (is_tensor or arrays.is_list(kind) or arrays.is_text(kind)):
+            return {name: column}
+        values, null = arrays.to_numpy(column, shape, f"column {name!r}")
+        if math.prod(values.shape[1:]) != math.prod(shape):
+            return {name: column}
+        values = values.reshape(-1, *shape)
+        if nullable or (null.any() and values.dtype.kind == "f"):  # A tensor has no null.
+            values = np.where(null.reshape(-1, *[1] * len(shape)), np.nan, values)
+        return {name: ArrowTensorArray.from_numpy(values)}
