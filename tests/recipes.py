@@ -109,6 +109,7 @@ BUILT_IN = {
     "frames": new(obs=IMAGE, steps=lambda: [FrameStackingEnvToModule(num_frames=3)]),
     "lstm": new(action=LEVERS, model=LSTM, steps=lambda: [MeanStdFilter()]),
     "lstm_cnn": new(obs=IMAGE, model={**LSTM, **FILTERS}),
+    "lstm_own_critic": new(model={**LSTM, "vf_share_layers": False}),
     "lstm_previous": new(model={**LSTM, "vf_share_layers": False}, steps=previous),
     "history": new(steps=lambda: [MeanStdFilter(), *previous(3, 2)]),
     "appo": new(APPOConfig, action=LEVERS, model=LSTM, num_learners=0),

@@ -60,9 +60,8 @@ def assert_same_over_an_episode(connector, part, space, actions=Discrete(3)):  #
             episode = SingleAgentEpisode(observations=[obs], observation_space=space, action_space=actions)
         else:
             episode.add_env_step(obs, action := t % actions.n, reward := t / 2)
-        memory = Memory(
-            state, {}, torch.tensor([float(t > 0)]), tensors(actions, "action", action), torch.tensor([reward])
-        )
+        before = {"prev_action": tensors(actions, "action", action), "prev_reward": torch.tensor([reward])}
+        memory = Memory(state, started=torch.tensor([float(t > 0)]), **before)
         found, state = step(tensors(space, "obs", obs), memory), memory.next_state
         batch = connector(rl_module=None, batch={}, episodes=[episode])
         expected = tree.flatten(batch["obs"] if batch else episode.get_observations(-1))

@@ -174,10 +174,14 @@ def test_agents_are_routed_by_a_dict_and_stored_with_it(case, tmp_path):
         PolicyPreprocessor(policies, agent_column="agent_id").transform_batch(golden)
 
 
-@pytest.mark.parametrize("name", ["lstm", "lstm_cnn", "appo", "bc", "dqn_lstm"])
-def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name):
+@pytest.mark.parametrize(
+    ("name", "outputs"),
+    [(name, None) for name in ("lstm", "lstm_cnn", "appo", "bc", "dqn_lstm")]
+    + [("lstm_own_critic", outputs) for outputs in (None, ["value"], ["probs"])],
+)
+def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name, outputs):
     policy, rng = Policy.from_checkpoint(case(name).path), np.random.default_rng(0)
-    outputs = [output for output in policy.available_outputs if output not in ("action", "logp")]
+    outputs = outputs or [output for output in policy.available_outputs if output not in ("action", "logp")]
     pre = PolicyPreprocessor(policy, outputs=outputs, episode_column="episode", step_column="t")
     program = pre.broadcast.value.programs[None]
     lengths = [program.tile + 50, 40, *rng.integers(1, 9, 60)]

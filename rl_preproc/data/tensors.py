@@ -31,7 +31,7 @@ class Tensors:
                     self.shapes |= {column: None} | (forms[0] if all(form == forms[0] for form in forms) else {})
 
     def convert(self, table: pa.Table) -> pa.Table:
-        columns = {}
+        columns: dict[str, Any] = {}
         for name, column in zip(table.column_names, table.columns):
             columns |= self._parts(name, column, name in self.nullable) if name in self.shapes else {name: column}
         return pa.table(columns)

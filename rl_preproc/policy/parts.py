@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +16,7 @@ Tensors = dict[str, Any]
 @dataclass
 class Memory:
     state: Tensors
+    _: KW_ONLY
     next_state: Tensors = field(default_factory=dict)
     along_time: bool = False  # The rows are successive steps of one episode, and the state has one row.
     started: Any = None  # 0.0 on an episode's first step, else 1.0.
