@@ -9,6 +9,7 @@ import user_classes as user
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.bc.torch.default_bc_torch_rl_module import DefaultBCTorchRLModule
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
@@ -115,7 +116,7 @@ BUILT_IN = {
     "appo": new(APPOConfig, action=LEVERS, model=LSTM, num_learners=0),
     "impala": new(IMPALAConfig, action=MultiDiscrete([3, 2]), num_learners=0),
     "marwil": new(MARWILConfig, action=LEVERS),
-    "bc": new(BCConfig, model=LSTM),
+    "bc": new(BCConfig),
     "cql": new(CQLConfig, action=LEVERS, lr=None),
     "iql": new(IQLConfig, action=LEVERS, lr=None),
     "dqn": new(DQNConfig),
@@ -138,6 +139,8 @@ BUILT_IN = {
     "old_dqn_atoms": old(DQNConfig, hiddens=[8], num_atoms=5, **BUFFER),
     "old_sac": old(SACConfig, action=LEVERS, **BUFFER),
 }
+if "get_initial_state" in vars(DefaultBCTorchRLModule):  # Ray 2.53 cannot run a recurrent BC itself.
+    BUILT_IN["bc_lstm"] = new(BCConfig, model=LSTM)
 if importlib.util.find_spec("ray.rllib.algorithms.tqc"):
     BUILT_IN["tqc"] = new(importlib.import_module("ray.rllib.algorithms.tqc").TQCConfig, action=LEVERS)
 TEAMS = {"team": team(), "team_lstm": team(False, LSTM)}

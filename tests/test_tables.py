@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from ray.data.extensions import ArrowTensorArray, TensorArray
+from recipes import BUILT_IN
 from rllib_oracle import LOGGED, assert_matches, numbers
 
 from rl_preproc import InputError, Policy, PolicyPreprocessor
@@ -176,7 +177,7 @@ def test_agents_are_routed_by_a_dict_and_stored_with_it(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "outputs"),
-    [(name, None) for name in ("lstm", "lstm_cnn", "appo", "bc", "dqn_lstm")]
+    [(name, None) for name in ("lstm", "lstm_cnn", "appo", "bc_lstm", "dqn_lstm") if name in BUILT_IN]
     + [("lstm_own_critic", outputs) for outputs in (None, ["value"], ["probs"])],
 )
 def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name, outputs):

@@ -158,3 +158,13 @@ def test_every_iterator_gets_whole_arrays_and_a_bad_row_is_nan(case, ray2):
         assert batch["obs"].shape == batch["policy_processed_obs"].shape == (2, 10, 10, 1)
         for values in map(np.asarray, batch.values()):
             assert np.isfinite(values[0]).all() and np.isnan(values[1]).all()
+
+
+@pytest.mark.parametrize(("kind", "blank"), [(pa.uint8(), 0), (pa.float32(), np.nan)])
+def test_a_bad_observation_never_shows_another_rows_values_or_changes_a_type(case, ray2, kind, blank):
+    pre = PolicyPreprocessor(case("ppo").path, outputs=["probs"], on_bad_rows="null")
+    table = pa.table({"obs": pa.array([[1, 2, 3, 1], None, [2, 2], [2, None, 2, 2]], pa.list_(kind))})
+    tensors = Tensors([pre.broadcast.value])
+    mixed, good, bad = (tensors.convert(pre.transform_batch(part)) for part in (table, table[:1], table[1:2]))
+    np.testing.assert_array_equal(mixed["obs"].chunk(0).to_numpy(), [[1, 2, 3, 1], *[[blank] * 4] * 3])
+    assert mixed.schema == good.schema == bad.schema

@@ -57,7 +57,7 @@ def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarra
         if array.null_count or not pa.types.is_fixed_size_list(array.type):
             lengths = pc.list_value_length(array).fill_null(-1).to_numpy()
             if not (lengths >= 0).any():
-                return np.zeros((rows, *(declared or shape))), ~broken
+                return np.zeros((rows, *(declared or shape)), _number_type(array.type)), ~broken
             hoped = shape[len(dims) :]
             fitting = lengths == (hoped[0] if hoped and is_list(array.type.value_type) else math.prod(hoped))
             model = int(fitting.argmax() if fitting.any() else lengths.argmax())
@@ -72,12 +72,23 @@ def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarra
         return np.zeros((rows, *shape)), ~broken
     if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
         array = array.cast(pa.float64())
-    if not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type)):
+    if not _is_number(array.type):
         raise InputError(f"{label} has the type {column.type!s:.200}; expected numbers, or lists or tensors of them.")
     if array.null_count:
         broken |= array.is_null().to_numpy(zero_copy_only=False).reshape(rows, -1).any(1)
         array = array.fill_null(pa.scalar(0).cast(array.type))
     return array.to_numpy(zero_copy_only=False).reshape(rows, *(declared or dims)), broken
+
+
+def _number_type(kind: pa.DataType) -> Any:
+    """The type of the numbers in nested lists, so that a block of nulls has the type of the other blocks."""
+    while is_list(kind):
+        kind = kind.value_type
+    return kind.to_pandas_dtype() if _is_number(kind) else np.float64
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
 def parse_lists(text: pa.Array) -> pa.Array:

@@ -50,6 +50,7 @@ class Tensors:
         if math.prod(values.shape[1:]) != math.prod(shape):
             return {name: column}
         values = values.reshape(-1, *shape)
-        if nullable or (null.any() and values.dtype.kind == "f"):  # A tensor has no null.
-            values = np.where(null.reshape(-1, *[1] * len(shape)), np.nan, values)
+        if nullable or null.any():  # A tensor has no null.
+            blank = np.nan if nullable or values.dtype.kind == "f" else values.dtype.type(0)
+            values = np.where(null.reshape(-1, *[1] * len(shape)), blank, values)
         return {name: ArrowTensorArray.from_numpy(values)}
