@@ -16,6 +16,7 @@ import pytest
 import recipes
 import toy_envs
 from commands import command
+from ray import tune
 from ray.data.extensions import ArrowTensorArray
 from ray.rllib.offline.json_writer import JsonWriter
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
@@ -191,6 +192,19 @@ def test_bad_rows_name_their_file_or_are_kept_and_counted(features, policy, tmp_
     assert json.loads((tmp_path / "out/_manifest.json").read_text())["bad_rows"] == 2
 
 
+def test_vectors_that_may_be_null_are_lists_which_every_pyarrow_reads(features):
+    vector = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((3, 2), np.float32))
+    nested = pa.StructArray.from_arrays([vector.storage, [1, 2, 3]], ["v", "n"])
+    files = {
+        "a.parquet": pa.table({"obs": OBS, "in_both": vector, "in_one": vector, "nested": nested}),
+        "b.parquet": pa.table({"obs": [None, *OBS[1:]], "in_both": vector, "nested": [{"n": 0}] * 3}),
+    }
+    table = features(files, outputs="probs", on_bad_rows="null").flatten()
+    assert table["in_both"].type == vector.type
+    assert table["in_one"].to_pylist() == table["nested.v"].to_pylist() == [[1, 1]] * 3 + [None] * 3
+    assert all(pa.types.is_large_list(table[name].type) for name in ("in_one", "nested.v", "policy_probs"))
+
+
 @pytest.mark.parametrize(
     "files",
     [{"x.csv": "obs\n"}, {"x.csv": ""}, {"x.jsonl": "\n"}, {"x.parquet": pa.table({"obs": OBS})[:0]}, {".keep": ""}],
@@ -221,7 +235,8 @@ def test_episodes_may_lie_across_files(features, case, name, monkeypatch):
 def test_the_command_reads_rllibs_own_recordings(case, ray2, tmp_path, episodes):
     case("box")  # Recording it would add to the log.
     config = recipes.RECIPES["box"]().offline_data(output=f"{tmp_path}/in", output_write_episodes=episodes)
-    runner = OfflineSingleAgentEnvRunner(config=config)
+    tune.register_env("recorded", toy_envs.SpaceEnv)  # Ray 2.53 records only an env that has a name.
+    runner = OfflineSingleAgentEnvRunner(config=config.environment("recorded"))
     toy_envs.LOG.clear()
     for _ in range(2):  # The second call goes on in the middle of an episode.
         runner.sample(num_timesteps=20)

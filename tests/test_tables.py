@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -193,3 +194,14 @@ def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name, output
     object.__setattr__(program, "episode_runner", None)
     for column, expected in pre.transform_batch(table).items():
         np.testing.assert_allclose(found[column], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["box", "nested"])
+def test_null_outputs_come_back_from_parquet(case, name, tmp_path):
+    table = case(name).golden.select(["obs"]).take(pa.array([0, None, 1]))
+    found = PolicyPreprocessor(case(name).path, on_bad_rows="null").transform_batch(table)
+    assert "fixed" not in str(found["policy_action"].type)
+    pq.write_table(found, tmp_path / "a.parquet")
+    first, bad, last = pq.read_table(tmp_path / "a.parquet")["policy_action"].to_pylist()
+    assert bad is None
+    np.testing.assert_allclose(numbers([first, last]), numbers(case(name).golden["action"][:2]), atol=1e-5)

@@ -35,6 +35,20 @@ def plain(column: Any) -> pa.Array:
     return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
 
+def no_rows(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` fails on tensors in a struct, and on those that were made from NumPy arrays."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def open_to_nulls(kind: pa.DataType) -> pa.DataType:
+    """Plain lists in place of vectors of a fixed size, whose nulls pyarrow before 26 cannot read from Parquet."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(open_to_nulls(field.type)) for field in kind])
+    if isinstance(kind, pa.FixedShapeTensorType) or pa.types.is_fixed_size_list(kind):
+        return pa.large_list(kind.value_type)
+    return kind
+
+
 def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarray, np.ndarray]:
     """The column's numbers, and a mask of the rows that have a null or a list of another length.
 

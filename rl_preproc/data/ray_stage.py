@@ -11,6 +11,7 @@ import ray
 from rl_preproc.cluster import capacity
 from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.failures import bounded_attempts
+from rl_preproc.data.arrays import no_rows
 from rl_preproc.data.episodes import buckets
 from rl_preproc.data.stage import Stage
 from rl_preproc.errors import InputError
@@ -28,7 +29,7 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
     if schema := ds.schema(fetch_if_missing=False):
         stage.settings.check_names(schema.names)
         if isinstance(schema.base_schema, pa.Schema):
-            stage(schema.base_schema.empty_table())
+            stage(no_rows(schema.base_schema))
     handle = broadcast.handle()
     batch_size, concurrency = options.pop("batch_size"), options.pop("concurrency")
     size = max(concurrency) if isinstance(concurrency, tuple) else concurrency

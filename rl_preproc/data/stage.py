@@ -55,6 +55,8 @@ class Stage:
     def __call__(self, table: pa.Table) -> pa.Table:
         self.settings.check_names(table.column_names)
         for name, column in zip(self.settings.added, self.compute(table)):
+            if self.settings.on_bad_rows == "null":
+                column = column.cast(arrays.open_to_nulls(column.type))
             table = table.append_column(name, column)
         return table
 

@@ -24,10 +24,13 @@ class Tensors:
         self.nullable = {name for one in stages if one.settings.on_bad_rows == "null" for name in one.settings.added}
         for stage in stages:
             settings, programs = stage.settings, stage.programs.values()
-            self.shapes |= dict.fromkeys(settings.added)
-            for column, kind in ((settings.obs_column, "observation_space"), (settings.action_column, "action_space")):
+            for column, spaces in (
+                (settings.obs_column, [p.observation_space for p in programs]),
+                (settings.action_column, [p.action_space for p in programs]),
+                *((settings.prefix + name, [p.outputs[name] for p in programs]) for name in settings.outputs),
+            ):
                 if isinstance(column, str):
-                    forms = [{x.name: x.space.shape for x in leaves(getattr(p, kind), column)} for p in programs]
+                    forms = [{x.name: x.space.shape for x in leaves(space, column)} for space in spaces]
                     self.shapes |= {column: None} | (forms[0] if all(form == forms[0] for form in forms) else {})
 
     def convert(self, table: pa.Table) -> pa.Table:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from rl_preproc.cluster import capacity, connection
 from rl_preproc.cluster.tasks import run_tasks
+from rl_preproc.data.arrays import no_rows
 from rl_preproc.data.columns import Settings
 from rl_preproc.data.stage import Stage
 from rl_preproc.defaults import GPU_SHARE
@@ -117,7 +118,7 @@ def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Work
             stage.settings.check_names(list(dict.fromkeys([*source.schema.names, *source.partition])))
     schema = common_schema(sources) if sources else pa.schema(dict.fromkeys(stage.settings.inputs, pa.null()))
     worker = Worker(stage, schema, folder.claim)
-    worker.apply(schema.empty_table())
+    worker.apply(no_rows(schema))
     return worker
 
 

@@ -17,11 +17,13 @@ from rl_preproc.features.readers.csv_source import CsvSource
 
 def common_schema(sources: list[Source]) -> pa.Schema:
     types: dict[str, tuple[pa.DataType, Source]] = {}
+    seen: dict[str, list[pa.DataType]] = {}
     for source in sources:
         if len(set(source.schema.names)) < len(source.schema):
             raise InputError(f"{source.file} has two columns of one name among {source.schema.names}; rename one.")
         partition = [pa.field(key, pa.string()) for key in source.partition if key not in source.schema.names]
         for field in (*map(_portable, source.schema), *partition):
+            seen.setdefault(field.name, []).append(field.type)
             known, origin = types.setdefault(field.name, (field.type, source))
             try:
                 pair = [pa.schema([("", kind)]) for kind in (known, field.type)]
@@ -33,7 +35,11 @@ def common_schema(sources: list[Source]) -> pa.Schema:
                         "Store it alike in all files, or run them as separate jobs."
                     ) from error
                 types[field.name] = pa.string(), origin
-    return pa.schema([(name, kind) for name, (kind, _) in types.items()])
+    # What a file lacks, be it a column or a struct's field, becomes nulls.
+    return pa.schema(
+        (name, kind if seen[name].count(kind) == len(sources) else arrays.open_to_nulls(kind))
+        for name, (kind, _) in types.items()
+    )
 
 
 def _portable(field: pa.Field) -> pa.Field:

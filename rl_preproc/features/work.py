@@ -79,7 +79,7 @@ class Worker:
         return pa.Table.from_batches(batches)
 
     def _write(self, target: Location, tables: Iterable[pa.Table]) -> int:
-        schema, rows = self.apply(self.schema.empty_table()).schema, 0
+        schema, rows = self.apply(arrays.no_rows(self.schema)).schema, 0
         # Looking for repeats among floats costs a third of the writing time and finds none.
         repeating = [field.name for field in schema if arrays.is_text(field.type) or pa.types.is_integer(field.type)]
         with target.replacing() as stream, pq.ParquetWriter(stream, schema, use_dictionary=repeating) as writer:
