@@ -3,12 +3,11 @@
 import logging
 import os
 import tempfile
-import warnings
 
 # Keep Ray on this machine, and quiet. It reads these when it is imported.
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"  # The usual eight are slow to start, and the files are few.
-warnings.simplefilter("ignore")
+logging.captureWarnings(True)
 logging.disable(logging.WARNING)
 
 import ray

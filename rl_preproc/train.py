@@ -13,8 +13,8 @@ from ray.train.torch import TorchTrainer
 from rl_preproc.cluster import capacity, safekeeping
 from rl_preproc.cluster.capacity import Need
 from rl_preproc.cluster.failures import own_errors
+from rl_preproc.data.blocks import map_tables
 from rl_preproc.data.preprocessor import PolicyPreprocessor
-from rl_preproc.data.ray_stage import map_tables
 from rl_preproc.data.tensors import Tensors
 from rl_preproc.errors import InputError
 

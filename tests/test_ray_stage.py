@@ -39,6 +39,23 @@ def test_one_block_is_shared_out_and_each_worker_unpacks_the_policy_once(case, r
     assert pre.transform(ds).materialize().num_blocks() >= 2
 
 
+def test_blocks_are_split_after_a_users_map_and_never_joined(case, ray2):
+    pre, table = PolicyPreprocessor(case("ppo").path), random_table(1000)
+    mapped = ray.data.from_arrow(table).map_batches(lambda batch: batch, batch_format="pyarrow")
+    assert pre.transform(mapped, batch_size=300).materialize().num_blocks() == 4
+    several = ray.data.from_arrow([table[:10], table[10:20], table[20:]])
+    assert pre.transform(several, batch_size=10_000).materialize().num_blocks() == 3
+
+
+def test_a_limit_cuts_no_episode_short(case, ray2):
+    golden = case("lstm").golden
+    backwards = ray.data.from_arrow(golden.take(np.arange(len(golden))[::-1]))
+    found = PolicyPreprocessor(case("lstm").path, outputs=["action", "dist_inputs", "value"], **LOGGED).transform(
+        backwards
+    )
+    assert_matches(found.take_batch(2, batch_format="pyarrow"))
+
+
 def test_a_wrong_schema_fails_on_the_driver(case, ray2, tmp_path):
     pq.write_table(random_table(9, width=5), tmp_path / "wide.parquet")
     ds = ray.data.read_parquet(tmp_path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray
 
@@ -12,11 +11,9 @@ from rl_preproc.cluster import capacity
 from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.failures import bounded_attempts
 from rl_preproc.data.arrays import no_rows
-from rl_preproc.data.episodes import buckets
+from rl_preproc.data.blocks import map_tables, pieces, rows_of, whole_episodes
 from rl_preproc.data.stage import Stage
 from rl_preproc.errors import InputError
-
-_BUCKET = "_rl_preproc_bucket"
 
 
 def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **options: Any) -> ray.data.Dataset:
@@ -33,11 +30,10 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
     handle = broadcast.handle()
     batch_size, concurrency = options.pop("batch_size"), options.pop("concurrency")
     size = max(concurrency) if isinstance(concurrency, tuple) else concurrency
-    # Ray often reads many files as one block, which would leave all the work to one core.
     if stage.has_memory:
-        ds = _whole_episodes(ds, stage)
+        ds = whole_episodes(ds, stage.settings)
     else:
-        ds = ds.repartition(target_num_rows_per_block=batch_size or _block_rows(ds, stage, num_gpus))
+        ds = pieces(ds, batch_size or _block_rows(ds, stage, num_gpus))
     if not num_gpus:
         # Tasks give their CPU back after each block, whereas a pool of actors can starve its own read.
         return map_tables(ds, apply_policy, fn_args=(handle,), compute=ray.data.TaskPoolStrategy(size=size), **options)
@@ -63,15 +59,9 @@ def _block_rows(ds: ray.data.Dataset, stage: Stage, num_gpus: float) -> int:
     return rows
 
 
-def map_tables(ds: ray.data.Dataset, function: Any, **options: Any) -> ray.data.Dataset:
-    ds = ds.map_batches(function, batch_size=None, batch_format="pyarrow", zero_copy_batch=True, **options)
-    ds.context.raise_original_map_exception = True  # Else an InputError arrives as a UserCodeException.
-    return ds
-
-
 def apply_policy(table: pa.Table, handle: Handle[Stage]) -> pa.Table:
     with bounded_attempts():
-        return handle.get()(table.drop_columns([_BUCKET] if _BUCKET in table.column_names else []))
+        return handle.get()(rows_of(table))
 
 
 class ApplyPolicy:
@@ -80,15 +70,3 @@ class ApplyPolicy:
 
     def __call__(self, table: pa.Table) -> pa.Table:
         return apply_policy(table, self.handle)
-
-
-def _whole_episodes(ds: ray.data.Dataset, stage: Stage) -> ray.data.Dataset:
-    """Blocks that each hold whole episodes. Sorting on a hash needs no sampling pass, and no actors."""
-    count = int(np.clip(8 * ray.cluster_resources().get("CPU", 1), 16, 512))
-    marked = map_tables(ds, _mark, fn_args=(stage.settings, count))
-    return marked.sort(_BUCKET, boundaries=list(range(1, count)))
-
-
-def _mark(table: pa.Table, settings: Any, count: int) -> pa.Table:
-    settings.check_names(table.column_names)
-    return table.append_column(_BUCKET, pa.array(buckets(table[settings.episode_column], count)))

@@ -11,7 +11,7 @@ import ray.data
 from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.failures import bounded_attempts
 from rl_preproc.data.arrays import ColumnFormat
-from rl_preproc.data.ray_stage import map_tables
+from rl_preproc.data.blocks import map_tables
 from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation.play import Player, shares
