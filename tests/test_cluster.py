@@ -189,6 +189,7 @@ def test_data_three_times_the_object_store_goes_through(case, start_ray, tmp_pat
         }
 
     start_ray(4, object_store_memory=store)
-    ds = ray.data.range(rows, override_num_blocks=30).map_batches(widen)
+    blocks = 150 if ray.__version__.startswith("2.53.") else 30  # docs/clusters.md has that version's limit.
+    ds = ray.data.range(rows, override_num_blocks=blocks).map_batches(widen)
     _, ranks = fit(pre, {"train": ds}, tmp_path, stream=stream)
     assert [seen["rows"] for seen in ranks] == [rows, rows]
