@@ -11,7 +11,7 @@ import torch
 import toy_envs
 import tree
 
-SHARED = Path(__file__).parents[2] / "shared"
+SHARED = (Path(__file__).parents[2] / "shared").resolve()
 LOGGED = {"episode_column": "episode_id", "step_column": "t", "action_column": "action", "reward_column": "reward"}
 
 
