@@ -1,6 +1,7 @@
 """Files as people and RLlib save them."""
 
 import bz2
+import contextlib
 import gzip
 import json
 import os
@@ -190,6 +191,15 @@ def test_bad_rows_name_their_file_or_are_kept_and_counted(features, policy, tmp_
     table = features(files, outputs="dist_inputs", on_bad_rows="null")
     assert table["policy_dist_inputs"].is_null().to_pylist() == [False] * 3 + [True, False, True]
     assert json.loads((tmp_path / "out/_manifest.json").read_text())["bad_rows"] == 2
+
+
+def test_a_transposed_tensor_that_one_file_lacks_keeps_its_order(features, tmp_path):
+    turned = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(18).reshape(3, 2, 3).transpose(0, 2, 1))
+    files = {"a.parquet": pa.table({"obs": OBS, "turned": turned}), "b.parquet": pa.table({"obs": OBS})}
+    with contextlib.suppress(pa.ArrowInvalid):  # pyarrow before 26 cannot read the second part's nulls.
+        features(files)
+    found = pq.ParquetFile(min(tmp_path.glob("out/*.parquet"))).read_row_group(0)["turned"].combine_chunks()
+    assert found[:3] == turned
 
 
 def test_vectors_that_may_be_null_are_lists_which_every_pyarrow_reads(features):

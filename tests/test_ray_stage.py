@@ -47,6 +47,12 @@ def test_blocks_are_split_after_a_users_map_and_never_joined(case, ray2):
     assert pre.transform(several, batch_size=10_000).materialize().num_blocks() == 3
 
 
+@pytest.mark.parametrize("size", [-1, "auto"])
+def test_a_batch_size_that_is_no_count_is_refused(case, ray2, size):
+    with pytest.raises(InputError, match="batch_size is"):
+        PolicyPreprocessor(case("ppo").path).transform(ray.data.from_arrow(random_table(9)), batch_size=size)
+
+
 def test_a_limit_cuts_no_episode_short(case, ray2):
     golden = case("lstm").golden
     backwards = ray.data.from_arrow(golden.take(np.arange(len(golden))[::-1]))

@@ -44,9 +44,14 @@ def open_to_nulls(kind: pa.DataType) -> pa.DataType:
     """Plain lists in place of vectors of a fixed size, whose nulls pyarrow before 26 cannot read from Parquet."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(open_to_nulls(field.type)) for field in kind])
-    if isinstance(kind, pa.FixedShapeTensorType) or pa.types.is_fixed_size_list(kind):
-        return pa.large_list(kind.value_type)
-    return kind
+    is_vector = isinstance(kind, pa.FixedShapeTensorType) or pa.types.is_fixed_size_list(kind)
+    return pa.large_list(kind.value_type) if is_vector and not _is_transposed(kind) else kind
+
+
+def _is_transposed(kind: pa.DataType) -> bool:
+    """Only the type says in which order such a tensor's numbers lie."""
+    order = list(getattr(kind, "permutation", None) or [])
+    return order != sorted(order)
 
 
 def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +63,7 @@ def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarra
     rows = len(array)
     if isinstance(array, pa.ExtensionArray):
         kind, array = array.type, array.storage
-        if list(order := getattr(kind, "permutation", None) or []) != sorted(order):
+        if _is_transposed(kind):
             raise InputError(f"{label} holds transposed tensors, which are not supported; store them in C order.")
         if pa.types.is_struct(array.type):  # Ray's tensors of varying shape.
             array = pc.struct_field(array, "data")

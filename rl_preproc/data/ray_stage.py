@@ -29,6 +29,8 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
             stage(no_rows(schema.base_schema))
     handle = broadcast.handle()
     batch_size, concurrency = options.pop("batch_size"), options.pop("concurrency")
+    if batch_size and (isinstance(batch_size, str) or batch_size < 0):
+        raise InputError(f"batch_size is {batch_size!r}; expected a positive number of rows, or None.")
     size = max(concurrency) if isinstance(concurrency, tuple) else concurrency
     if stage.has_memory:
         ds = whole_episodes(ds, stage.settings)
