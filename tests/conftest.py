@@ -22,6 +22,7 @@ os.environ.update(
     RAY_DATA_DISABLE_PROGRESS_BARS="1",
     RAY_DATA_PARQUET_FOOTER_NUM_ACTORS="1",  # Eight take ten seconds to start for each read.
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
+    ORT_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",

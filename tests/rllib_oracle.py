@@ -11,6 +11,8 @@ import torch
 import toy_envs
 import tree
 
+from rl_preproc.spaces import categories, leaves
+
 SHARED = (Path(__file__).parents[2] / "shared").resolve()
 LOGGED = {"episode_column": "episode_id", "step_column": "t", "action_column": "action", "reward_column": "reward"}
 
@@ -130,12 +132,34 @@ def golden_outputs(golden):
     return {output: column for output, column in names.items() if column in golden.column_names}
 
 
-def assert_matches(table):
-    """Every policy_ column equals the golden column beside it, near-ties between logits aside."""
+def is_tie(found, expected, logits, action_space):
+    """Whether two actions differ only in discrete parts, where one took the best logit and the other its equal."""
+    at = logit_at = 0
+    for leaf in leaves(action_space, "action"):
+        choices = categories(leaf.space)
+        if choices is None:
+            size = int(np.prod(leaf.space.shape))
+            if not np.allclose(found[at : at + size], expected[at : at + size], 1e-5, 1e-4):
+                return False
+            at, logit_at = at + size, logit_at + 2 * size
+            continue
+        for count in choices:
+            part = logits[logit_at : logit_at + count]
+            taken = {found[at], expected[at]}
+            top_two = np.argsort(part)[-2:]
+            if len(taken) > 1 and not (taken == set(top_two) and np.ptp(part[top_two]) < 1e-4):
+                return False
+            at, logit_at = at + 1, logit_at + count
+    return True
+
+
+def assert_matches(table, action_space=None):
+    """Every policy_ column equals the golden column beside it. Given the space, rounding may break a tie either way."""
     for output, column in golden_outputs(table).items():
         found, expected = numbers(table[f"policy_{output}"]), numbers(table[column])
-        wrong = [i for i, (a, b) in enumerate(zip(found, expected, strict=True)) if not np.allclose(a, b, 1e-5, 1e-4)]
-        if output == "action" and "action_dist_inputs" in table.column_names:
+        assert [x.shape for x in found] == [x.shape for x in expected]
+        wrong = [i for i, (a, b) in enumerate(zip(found, expected)) if not np.allclose(a, b, 1e-5, 1e-4)]
+        if output == "action" and action_space is not None and "action_dist_inputs" in table.column_names:
             logits = numbers(table["action_dist_inputs"])
-            wrong = [i for i in wrong if np.diff(np.sort(logits[i])).min(initial=1) > 1e-4]
+            wrong = [i for i in wrong if not is_tie(found[i], expected[i], logits[i], action_space)]
         assert not wrong, f"{output} differs in {len(wrong)} rows: {found[wrong[0]]} against {expected[wrong[0]]}"

@@ -78,7 +78,7 @@ def test_transform_batch_keeps_rows_and_matches(name, found):
     pre = preprocessor(name, found)
     result = pre.transform_batch(table)
     assert result.select(table.column_names) == table
-    assert_matches(result)
+    assert_matches(result, getattr(pre.policy, "action_space", None))
     compiled = [isinstance(program.runner, OnnxRunner) for program in pre.broadcast.value.programs.values()]
     assert all(compiled) or needs_trust(name)
 
