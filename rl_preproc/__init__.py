@@ -1,5 +1,6 @@
 """A trained RLlib policy as a Ray Data stage that feeds Ray Train."""
 
+import os as _os
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from rl_preproc.features.job import generate_features
     from rl_preproc.policy.policy import Policy
     from rl_preproc.train import PolicyTorchTrainer, get_policy, get_preprocessor
+
+# ONNX Runtime reads this when it is imported, and otherwise reports to Microsoft. Each of our workers passes here.
+_os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Loaded on first use, so that `--help` and Ray workers do not pay for torch and RLlib.
 _HOMES = {

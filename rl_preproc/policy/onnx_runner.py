@@ -29,6 +29,8 @@ class OnnxRunner:
     def _session(self) -> tuple[Any, list[str], list[str]]:
         import onnxruntime
 
+        if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # It may have been imported before that was set.
+            onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # Whole tiles spread over threads better than single layers do.
         options.log_severity_level = 4
