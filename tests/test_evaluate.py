@@ -1,6 +1,7 @@
 import functools
 import json
 import sys
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -143,3 +144,20 @@ def test_help_loads_nothing_heavy():
     program = "import sys, rl_preproc.cli; print({'numpy', 'ray', 'pyarrow'} & set(sys.modules))"
     assert run(sys.executable, "-c", program).stdout == "set()\n"
     assert "--episode-column" in command("features", "--help").stdout
+
+
+def test_an_episode_keeps_what_the_env_later_overwrites(case):
+    class Thrifty(SpaceEnv):
+        def __init__(self):
+            super().__init__(env_of("box").args[0])
+            self.info = {"nested": {"t": np.zeros(1)}, "lock": threading.Lock()}
+
+        def step(self, action):
+            result = super().step(action)
+            action[:] = 99
+            self.info["nested"]["t"][:] = self.t
+            return *result[:-1], self.info
+
+    metrics = {"first": lambda one: one.infos[0]["nested"]["t"][0], "action": lambda one: np.max(one.actions)}
+    report = evaluate(case("box").path, Thrifty, 3, workers=0, metrics=metrics)
+    assert report.metrics["first"].tolist() == [1] * 3 and report.metrics["action"].max() <= 3

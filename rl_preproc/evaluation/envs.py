@@ -18,9 +18,9 @@ from rl_preproc.spaces import describe, leaves
 
 
 def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
+    config: dict[str, Any] = {}
     if env is None:
         env, config = _trained_on(agents)
-        options = config | options
     if callable(env):
         try:
             inspect.signature(env).bind()
@@ -33,11 +33,19 @@ def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
     if not isinstance(env, str):
         raise InputError(f"env is a {type(env).__name__}; expected a gymnasium id, or a function that makes an env.")
     try:
-        with closing(gym.make(env, disable_env_checker=True, **options)) as first:
+        with closing(gym.make(env, disable_env_checker=True, **config | options)) as first:
             # The spec also works on workers, where the id may not be registered.
             return functools.partial(gym.make, first.spec or env, disable_env_checker=True)
-    except (gym.error.Error, ImportError, TypeError) as error:
-        raise InputError(f"cannot make the env {env!r}: {error} Pass a gymnasium id or a factory.") from error
+    except Exception as error:
+        # gymnasium and the env itself may repeat the config's values, which may be passwords.
+        is_about_the_id = isinstance(error, gym.error.UnregisteredEnv | gym.error.DependencyNotInstalled)
+        if not config or is_about_the_id:
+            raise InputError(f"cannot make the env {env!r}: {error} Pass a gymnasium id or a factory.") from error
+        kind = type(error).__name__
+    raise InputError(
+        f"cannot make the env {env!r} with the checkpoint's env_config, which sets {list(config)} ({kind}). "
+        "Pass a gymnasium id or a factory."
+    )
 
 
 def _trained_on(agents: Agents) -> tuple[str, dict[str, Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,15 @@ def shares(episodes: int) -> list[range]:
         raise InputError(f"episodes is {episodes!r}; expected a whole number from 1 up.")
     size = int(np.clip(-(-episodes // 4), 1, 16) if episodes <= 64 else np.clip(4 * episodes**0.5, 1, 512))
     return [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
+
+
+def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
+    """The info as it is now, since envs reuse what it holds. A handle that cannot be copied stays itself."""
+    snapshot = dict(info)
+    for key, value in info.items():
+        with suppress(TypeError, ValueError, RuntimeError, copy.Error):
+            snapshot[key] = copy.deepcopy(value)
+    return snapshot
 
 
 class _Actor:
@@ -103,14 +112,14 @@ class Player:
                 yield games.pop(seat)[0]
 
     def _kept(self, value: Any) -> Any:
-        return copy.deepcopy(value) if self.record else value  # Envs may write into the same array again.
+        return copy.deepcopy(value) if self.record else value  # Envs may write into an array again.
 
     def _step_single(self, envs: list[Any], actors: dict[Any, _Actor], games: dict[int, Any]) -> list[int]:
         actor, ended, limit, record = actors[None], [], self.max_steps, self.record
         rewards = actor.reward
         for (seat, game), action in zip(games.items(), actor.act(list(games), [game[1] for game in games.values()])):
             episode = game[0]
-            game[1], reward, terminated, truncated, info = envs[seat].step(action)
+            game[1], reward, terminated, truncated, info = envs[seat].step(self._kept(action))
             rewards[seat] = reward = float(reward)
             episode.total_reward += reward
             episode.length += 1
@@ -118,7 +127,7 @@ class Player:
                 episode.observations.append(self._kept(game[1]))
                 episode.actions.append(action)
                 episode.rewards.append(reward)
-                episode.infos.append(dict(info))
+                episode.infos.append(_snapshot(info))
             if terminated or truncated or episode.length >= limit:
                 episode.terminated, episode.cut = bool(terminated), not (terminated or truncated)
                 ended.append(seat)
@@ -143,7 +152,7 @@ class Player:
             episode = game[0]
             if unknown := set(game[1]) - set(actors):
                 raise InputError(f"the env observes agent {unknown.pop()!r}, which is not in its possible_agents.")
-            obs, rewards, terminated, truncated, infos = envs[seat].step(moves[seat])
+            obs, rewards, terminated, truncated, infos = envs[seat].step(self._kept(moves[seat]))
             game[1] = self._kept({k: x for k, x in obs.items() if not (terminated.get(k) or truncated.get(k))})
             episode.length += 1
             # A reward may come some turns after the move that earned it.
@@ -152,7 +161,7 @@ class Player:
                 actors[agent].reward[seat] += float(reward)
                 if agent in episode.agents:
                     episode.agents[agent].rewards[-1] += float(reward)
-                    episode.agents[agent].infos[-1] = dict(infos.get(agent, {}))
+                    episode.agents[agent].infos[-1] = _snapshot(infos.get(agent, {}))
             over = terminated.get("__all__") or truncated.get("__all__")
             if over or episode.length >= self.max_steps:
                 episode.terminated, episode.cut = bool(terminated.get("__all__")), not over
