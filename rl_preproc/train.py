@@ -47,6 +47,8 @@ class PolicyTorchTrainer(TorchTrainer):
         check_resources: bool = True,
         **trainer_arguments: Any,
     ) -> None:
+        if hasattr(TorchTrainer, "as_trainable"):  # V1 rebuilds a trainer from its arguments, without our data.
+            raise InputError("Ray Train V1 is not supported. Unset RAY_TRAIN_V2_ENABLED, or set it to 1.")
         self._stages = list(_policy_stages(preprocessor))
         if not self._stages:
             raise InputError(f"preprocessor is {preprocessor!r}; expected a PolicyPreprocessor, or a Chain with one.")
