@@ -16,6 +16,7 @@ from rl_preproc.policy.graph import Graph
 from rl_preproc.policy.onnx_runner import OnnxRunner
 from rl_preproc.policy.program import Input, Program, Runner
 from rl_preproc.policy.torch_runner import TorchRunner
+from rl_preproc.policy.torch_state import default_torch_state
 from rl_preproc.spaces import Arrays, map_leaves, unbounded
 
 _TOLERANCE = 1e-4
@@ -23,6 +24,7 @@ _TOLERANCE = 1e-4
 _TILE_VALUES = 2**17
 
 
+@default_torch_state()
 def compile_program(graph: Graph, outputs: tuple[str, ...], device: str) -> Program:
     feed = graph.example(1, outputs, precise=True)
     result, cost, width = _measure(graph, feed, outputs)
@@ -32,7 +34,7 @@ def compile_program(graph: Graph, outputs: tuple[str, ...], device: str) -> Prog
             runner = OnnxRunner(to_onnx(graph, outputs, precise=True))
         except UnsupportedError as error:
             if not graph.policy.user_code:
-                warnings.warn(f"{error} It runs in torch instead, which is slower.", stacklevel=4)
+                warnings.warn(f"{error} It runs in torch instead, which is slower.", stacklevel=5)
     nested = {
         "action": graph.policy.action_space,
         "sampled_action": graph.policy.action_space,
@@ -90,6 +92,7 @@ class _Positional(torch.nn.Module):
         return tuple(x.clone() for x in self.graph(dict(zip(self.inputs, tensors)), self.outputs).values())
 
 
+@default_torch_state()
 def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> bytes:
     """The graph as an ONNX model that has matched it at several batch sizes."""
     policy = graph.policy

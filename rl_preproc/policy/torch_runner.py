@@ -11,6 +11,7 @@ import torch
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import InputError
 from rl_preproc.policy.graph import Graph
+from rl_preproc.policy.torch_state import default_torch_state
 from rl_preproc.spaces import Arrays
 
 # Enough values for a kernel launch to be worth it, and few enough for a small share of a GPU.
@@ -20,7 +21,6 @@ _GPU_TILE_VALUES = 2**24
 class TorchRunner:
     def __init__(self, graph: Graph, outputs: tuple[str, ...], device: str) -> None:
         self.graph, self.outputs, self.device = graph, outputs, torch.device(device)
-        self._lock = threading.Lock()  # Old-stack models and users' code keep state between calls.
         self._streams = threading.local()
         self._on_device: Graph | None = None
 
@@ -36,7 +36,7 @@ class TorchRunner:
 
     def __call__(self, feed: Arrays) -> Arrays:
         if self.device.type == "cpu":
-            with self._lock:
+            with default_torch_state():
                 return self.graph.compute(feed, self.outputs)
         if not torch.cuda.is_available():
             raise InputError(f"device={str(self.device)!r}, but torch sees no GPU here. Use device='cpu'.")
@@ -44,8 +44,7 @@ class TorchRunner:
             self._streams.own = torch.cuda.Stream(self.device)
         with torch.cuda.stream(self._streams.own), torch.no_grad():
             inputs = {name: x if x.dtype == object else self._upload(x) for name, x in feed.items()}
-            # TF32 convolutions miss the tolerance; the context puts the user's setting back.
-            with self._lock, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            with default_torch_state():
                 if self._on_device is None:
                     self._on_device = Graph(self.graph.policy).to(self.device)
                     torch.cuda.synchronize(self.device)
@@ -61,5 +60,6 @@ class TorchRunner:
         return pinned.to(self.device, non_blocking=True)
 
 
+@default_torch_state()
 def _rebuild(policy: Description, outputs: tuple[str, ...], device: str) -> TorchRunner:
     return TorchRunner(Graph(policy), outputs, device)
