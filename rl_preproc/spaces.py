@@ -6,6 +6,7 @@ observation is "obs.position". Leaves come in RLlib's order, which sorts Dict ke
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -65,6 +66,13 @@ def map_leaves(space: Space, change: Callable[[Any], Space]) -> Space:
 def unbounded(shape: tuple[int, ...], dtype: Any = np.float32) -> Box:
     """A space that says only an array's shape and type."""
     return Box(-np.inf, np.inf, shape, dtype)
+
+
+def fits_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Whether a row is flat or nested as expected. Other shapes of the same size may be transposed."""
+    if math.prod(found) != math.prod(expected):
+        return False
+    return len(found) <= 1 or [n for n in found if n != 1] == [n for n in expected if n != 1]
 
 
 def unsquash(raw: Any, low: Any, high: Any) -> Any:

@@ -60,14 +60,6 @@ def test_samples_follow_the_distribution(case):
     assert abs(np.corrcoef(normal.T)[0, 1]) < 0.03
 
 
-def test_a_sample_depends_on_the_seed_and_the_row_alone(case):
-    policy = Policy.from_checkpoint(case("ppo").path)
-    obs = rows_of(policy.observation_space, 9000)
-    whole = policy.predict(obs, "sampled_action")["sampled_action"]
-    assert (policy.predict(obs[::-3].astype(float), "sampled_action")["sampled_action"] == whole[::-3]).all()
-    assert (policy.predict(obs, "sampled_action", seed=1)["sampled_action"] != whole).mean() > 0.2
-
-
 def test_a_list_is_rows_and_a_tuple_is_parts(case):
     policy = Policy.from_checkpoint(case("old_complex").path)
     parts = rows_of(policy.observation_space, 2)
@@ -119,6 +111,10 @@ def test_any_number_of_rows_works(case, rows):
         ("lstm", np.ones((1, 4)), {}, "state=None"),
         ("lstm", np.ones((1, 4)), {"state": [np.ones((1, 8))] * 2}, "state must be a dict"),
         ("lstm_previous", np.ones((1, 4)), {"state": None, "prev_reward": 1.0}, r"single number.*\[1.0\]"),
+        ("sac", np.ones((1, 4)), {"outputs": ["q_values"], "action": [[0, 0]]}, "Ask for 'q_logged'"),
+        ("ppo", np.ones((1, 4)), {"seed": 3}, "only 'sampled_action' is random"),
+        ("ppo", np.ones((1, 4)), {"prev_reward": [1]}, "has no memory"),
+        ("ppo", np.ones((1, 4)), {"state": {"h": np.ones((1, 8))}}, "has no memory"),
         ("discrete_obs", np.eye(5), {}, "one-hot"),
         ("ppo", (np.ones(4), {}), {}, "env.reset"),
     ],

@@ -86,7 +86,7 @@ def test_transform_batch_keeps_rows_and_matches(name, found):
 @pytest.mark.parametrize("name", NAMES)
 def test_predict_matches_step_by_step(name, found):
     def step(policy, row, before, state):
-        logged = {"prev_reward": [before["reward"]]} if before else {}
+        logged = {"prev_reward": [before["reward"]]} if before and policy.has_memory else {}
         result = policy.predict(as_batch(row["obs"], policy.observation_space), outputs, state=state, **logged)
         return result, result.pop("state", None)
 
@@ -138,7 +138,8 @@ def test_every_offered_output_has_a_row_for_each_row(name, found):
     policy = Policy.from_checkpoint(found.path, agent_id=agent, trust_code=needs_trust(name))
     row = found.golden.slice(0, 1).to_pylist()[0]
     obs, action = as_batch(row["obs"], policy.observation_space), as_batch(row["action"], policy.action_space)
-    result = policy.predict(obs, policy.available_outputs, state=None, action=action)
+    scored = {"action": action} if {"logp", "q_logged"} & set(policy.available_outputs) else {}
+    result = policy.predict(obs, policy.available_outputs, state=None, **scored)
     result.pop("state", None)
     assert list(result) == policy.available_outputs
     assert all(len(x) == 1 and np.isfinite(x).all() for x in tree.flatten(result))

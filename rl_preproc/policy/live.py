@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from rl_preproc.errors import InputError
 from rl_preproc.policy import names
-from rl_preproc.policy.noise import row_noise
+from rl_preproc.policy.noise import hash_rows, uniform
 from rl_preproc.policy.program import Program
-from rl_preproc.policy.values import conform, expectation
+from rl_preproc.policy.values import as_array, conform, expectation
 from rl_preproc.spaces import Arrays, Leaf, describe, leaves, nest, pick, unbounded
 
 NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
@@ -19,13 +20,23 @@ REWARD = [Leaf(names.PREV_REWARD, (), unbounded(()))]
 
 
 def predict(
-    program: Program, obs: Any, state: Any, prev_action: Any, prev_reward: Any, action: Any, seed: int
+    program: Program, obs: Any, *, state: Any, prev_action: Any, prev_reward: Any, action: Any, seed: int | None
 ) -> dict[str, Any]:
     feed = read(program, program.observed, obs, "obs")
     rows = len(feed[program.observed[0].name])
+    if action is not None and set(program.outputs).isdisjoint(("logp", "q_logged")):
+        raise InputError(
+            f"action was passed, but none of {list(program.outputs)} depends on it. Ask for 'q_logged', the critic's "
+            "Q of that action, or for 'logp'; or leave it out."
+        )
+    if seed is not None and names.NOISE not in program.inputs:
+        raise InputError("seed was passed, but only 'sampled_action' is random. Ask for that, or leave seed out.")
+    if not program.initial_state:
+        _refuse_history(state, prev_action, prev_reward)
     if len(program.inputs) > 1:
         if names.NOISE in program.inputs:
-            feed[names.NOISE] = row_noise(feed, rows, program.inputs[names.NOISE].shape[0], seed)
+            keys = hash_rows([np.arange(rows), *feed.values()], rows, secrets.randbits(64) if seed is None else seed)
+            feed[names.NOISE] = uniform(keys, program.inputs[names.NOISE].shape[0])
         if "logp" in program.outputs:
             if action is None:
                 raise InputError("the output 'logp' needs the actions to score; pass action=...")
@@ -44,6 +55,15 @@ def predict(
     return result
 
 
+def _refuse_history(state: Any, prev_action: Any, prev_reward: Any) -> None:
+    has_state = state is not NO_STATE and state is not None and len(state) > 0
+    if has_state or prev_action is not None or prev_reward is not None:
+        raise InputError(
+            "this policy has no memory, so it would ignore state, prev_action and prev_reward. Pass them only where "
+            "policy.has_memory is true."
+        )
+
+
 def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
     """Checked arrays from a dict or tuple of batches, or from a sequence of nested rows."""
     feed = {}
@@ -51,11 +71,11 @@ def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
         name = ".".join(map(str, (label, *leaf.path))) if leaf.path else label
         try:
             if not leaf.path:
-                values = np.asarray(value)
+                values = as_array(value)
             elif not isinstance(value, Mapping | tuple):
-                values = np.asarray([pick(row, leaf.path) for row in value])
+                values = as_array([pick(row, leaf.path) for row in value])
             else:
-                values = np.asarray(pick(value, leaf.path))
+                values = as_array(pick(value, leaf.path))
             if values.dtype == object:
                 values = np.array(values.tolist(), np.float64)
         except (LookupError, TypeError, ValueError) as error:
@@ -83,7 +103,7 @@ def _memory(program: Program, rows: int, state: Any, prev_action: Any, prev_rewa
                 f"state must be a dict that has {key!r} with shape {(rows, *initial.shape)}. Pass the last "
                 "result's state, and ask for the same outputs through a whole episode."
             )
-        feed[names.STATE_IN + key] = np.asarray(state[key], initial.dtype)
+        feed[names.STATE_IN + key] = np.asarray(as_array(state[key]), initial.dtype)
     if program.needs_prev_action and prev_action is not None:
         feed |= read(program, leaves(program.action_space, names.PREV_ACTION), prev_action, "prev_action")
     elif program.needs_prev_action and "sampled_action" in program.outputs and feed[names.STATE_IN + "started"].any():

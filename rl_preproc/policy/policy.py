@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -91,10 +92,14 @@ class Policy:
 
     @cached_property
     def graph(self) -> Graph:
+        return self._build_graph()
+
+    def _build_graph(self) -> Graph:
         from rl_preproc.policy.graph import Graph
+        from rl_preproc.policy.torch_state import default_torch_state
 
         try:
-            with _without_deprecation_notices():
+            with default_torch_state(), _without_deprecation_notices():
                 return Graph(self.description)
         except RLPreprocError:
             raise
@@ -104,10 +109,20 @@ class Policy:
                 f"cannot build and run {', '.join(parts)} from what was saved: {type(error).__name__}: {error}"
             ) from error
 
-    @property
+    @cached_property
     def module(self) -> Any:
-        """The torch RLModule, on the CPU. It takes observations that have been through the steps."""
-        return self.graph.network.module
+        """A copy of the torch RLModule, on the CPU. It takes observations that have been through the steps.
+
+        Training it leaves the policy as it was.
+        """
+        return self._build_graph().network.module
+
+    def _warn_of_a_trained_module(self) -> None:
+        if "module" not in vars(self):
+            return
+        own = self.graph.network.module.state_dict()
+        if not all(x.cpu().equal(own[name]) for name, x in self.module.state_dict().items() if name in own):
+            warnings.warn("policy.module is a copy, and the changes to its weights are not stored.", stacklevel=3)
 
     @property
     def observation_space(self) -> Space:
@@ -151,7 +166,7 @@ class Policy:
         prev_action: Any = None,
         prev_reward: Any = None,
         action: Any = None,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> dict[str, Any]:
         """Compute outputs for a batch of N raw observations.
 
@@ -163,13 +178,16 @@ class Policy:
             prev_action: What the env received a step ago, if that was not the policy's own `action`.
                 It is required beside `sampled_action`, for a policy that reads it.
             prev_reward: The reward that followed it, shape (N,), for a policy that reads rewards.
-            action: The actions whose `logp` is wanted.
-            seed: With each observation, it fixes `sampled_action`. In a live loop give each step another.
+            action: The actions whose `logp` or `q_logged` is wanted.
+            seed: Makes `sampled_action` repeat for the same batch. Without it each call draws afresh.
 
         Returns:
             An array with N rows for each output, nested like its space; with memory also "state".
         """
-        return live.predict(self.program(outputs), obs, state, prev_action, prev_reward, action, seed)
+        program = self.program(outputs)
+        return live.predict(
+            program, obs, state=state, prev_action=prev_action, prev_reward=prev_reward, action=action, seed=seed
+        )
 
     def initial_state(self, rows: int) -> Arrays:
         """The state of episodes at their start. Copy rows of it into a running state to reset them."""
@@ -181,6 +199,7 @@ class Policy:
             raise OutputError(
                 f"{target} is an RLlib checkpoint, which a saved policy would hide. Choose another folder."
             )
+        self._warn_of_a_trained_module()
         saved.write(self.description, target)
 
     def export(self, file: Any, outputs: str | Sequence[str] = ("action",)) -> bytes:
@@ -188,12 +207,13 @@ class Policy:
         from rl_preproc.policy.compiler import to_onnx
 
         target = Location.of(file).free_for(".onnx")
+        self._warn_of_a_trained_module()
         model = to_onnx(self.graph, names.checked(outputs, self.available_outputs))
         target.replace(model)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "graph"}
+        return {key: value for key, value in vars(self).items() if key not in ("graph", "module")}
 
     def __repr__(self) -> str:
         name = self.description.algorithm or self.description.network.name

@@ -9,7 +9,23 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 
 from rl_preproc.errors import InputError
-from rl_preproc.spaces import categories, describe
+from rl_preproc.spaces import categories, describe, fits_shape
+
+_PLAIN_TYPES = frozenset({np.ndarray, int, float, bool, np.float32, np.float64, np.int64})
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`np.asarray` that also takes any torch tensor, and gives NaN for the masked values of a masked array."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    if np.ma.is_masked(value):
+        return np.ma.filled(value.astype(np.float64), np.nan)
+    if isinstance(value, list) and not _PLAIN_TYPES.issuperset(map(type, value)):
+        return np.asarray([as_array(row) for row in value])
+    return np.asarray(value)
 
 
 def conform(values: np.ndarray, space: Any, dtype: np.dtype, label: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -53,15 +69,16 @@ def _range(space: Any, dtype: np.dtype) -> tuple[Any, Any]:
 
 
 def _reshaped(values: np.ndarray, space: Any, label: str) -> np.ndarray:
-    found, size = values.shape[1:], math.prod(space.shape)
-    # A flat row may hold an image. Other shapes of the same size may be transposed, so they are refused.
-    squeezed = [[n for n in shape if n != 1] for shape in (found, space.shape)]
-    if values.ndim and math.prod(found) == size and (len(found) <= 1 or squeezed[0] == squeezed[1]):
+    if values.ndim and fits_shape(values.shape[1:], space.shape):
         return values.reshape(len(values), *space.shape)
     if values.shape == (0,):
         return values.reshape(0, *space.shape)
     if not values.ndim:
         raise InputError(f"{label} is a single number, but a batch is needed, with one for each row: [{values}].")
+    raise wrong_shape(values.shape[1:], space, label)
+
+
+def wrong_shape(found: tuple[int, ...], space: Any, label: str) -> InputError:
     has = f"shape {found}" if len(found) > 1 else f"{math.prod(found)} value{'s' * (math.prod(found) != 1)}"
     if (sizes := categories(space)) and math.prod(found) == sum(sizes):
         hint = "Pass the env's own whole numbers, not their one-hot form."
@@ -69,4 +86,4 @@ def _reshaped(values: np.ndarray, space: Any, label: str) -> np.ndarray:
         hint = 'If the values are spread over columns, pass them in order, as in obs_column=["x", "x_dot", ...].'
     else:
         hint = f"Pass a batch; for a single row add a leading axis, as in {label}[None]."
-    raise InputError(f"{label} has {has} a row, but this policy takes {describe(space)}. {hint}")
+    return InputError(f"{label} has {has} a row, but this policy takes {describe(space)}. {hint}")
