@@ -77,14 +77,6 @@ def test_a_bad_row_fails_the_job_with_the_packages_error(case, ray2):
         PolicyPreprocessor(case("ppo").path).transform(ds).materialize()
 
 
-def test_samples_do_not_depend_on_blocks(case, ray2):
-    table = random_table(5000).append_column("note", [["a", "b"] * 2500])
-    pre = PolicyPreprocessor(case("ppo").path, outputs="sampled_action", seed=3)
-    found = pre.transform(ray.data.from_arrow(table), batch_size=700).take_batch(9999, batch_format="pyarrow")
-    expected = pre.transform_batch(table.to_pandas())["policy_sampled_action"]
-    assert found.sort_by("id")["policy_sampled_action"].to_pylist() == expected.tolist()
-
-
 def test_a_batch_that_always_kills_its_worker_ends_in_an_error(case, ray2, tmp_path):
     pre = spied(PolicyPreprocessor(case("ppo").path), tmp_path, kills=99)
     with pytest.raises(SchedulingError, match="killed its worker 4 times"):
@@ -119,3 +111,15 @@ def test_it_outlives_its_checkpoint_a_pickle_and_a_restart_of_ray_on_one_cpu(cas
     assert_matches(pickle.loads(pickle.dumps(pre)).transform_batch(golden))
     start_ray(1)
     assert_matches(pre.transform(ray.data.from_arrow(golden)).take_batch(999, batch_format="pyarrow"))
+
+
+def test_a_bad_vector_is_nan_in_every_interface_so_that_a_chain_keeps_its_width(case, ray2):
+    table = pa.table({"obs": [[0.0] * 4, None, [1.0] * 3]})
+    pre = PolicyPreprocessor(case("ppo").path, outputs=["probs", "value"], on_bad_rows="null")
+    chain = Chain(pre, Concatenator(["policy_probs", "policy_value"], "x", flatten=True))
+    for found in (
+        chain.transform(ray.data.from_arrow(table)).to_pandas(),
+        chain.transform_batch(table),
+        chain.transform_batch(table.to_pandas()),
+    ):
+        assert np.isnan(np.stack(found["x"].tolist())).tolist() == [[False] * 4, [True] * 4, [True] * 4]

@@ -12,6 +12,7 @@ from recipes import BUILT_IN
 from rllib_oracle import LOGGED, assert_matches, numbers
 
 from rl_preproc import InputError, Policy, PolicyPreprocessor
+from rl_preproc.data.arrays import to_numpy
 
 OBS = np.random.default_rng(0).integers(-3, 4, (6, 4)).astype(np.float32) / 2
 FORMS = {
@@ -92,7 +93,7 @@ def test_a_bad_row_is_an_error_or_null_and_never_an_action(case, bad):
     with pytest.raises(InputError, match="column 'seen'"):
         PolicyPreprocessor(policy, "seen").transform_batch(table)
     found = PolicyPreprocessor(policy, "seen", on_bad_rows="null").transform_batch(table)["policy_action"].to_pylist()
-    assert found[1] is None
+    assert np.isnan(found[1]).tolist() == [True, True]
     np.testing.assert_allclose(found[::2], policy.predict(OBS[[0, 2]])["action"], atol=1e-6)
 
 
@@ -197,11 +198,64 @@ def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name, output
 
 
 @pytest.mark.parametrize("name", ["box", "nested"])
-def test_null_outputs_come_back_from_parquet(case, name, tmp_path):
+def test_a_bad_rows_vectors_keep_their_size_through_parquet(case, name, tmp_path):
     table = case(name).golden.select(["obs"]).take(pa.array([0, None, 1]))
     found = PolicyPreprocessor(case(name).path, on_bad_rows="null").transform_batch(table)
-    assert "fixed" not in str(found["policy_action"].type)
     pq.write_table(found, tmp_path / "a.parquet")
-    first, bad, last = pq.read_table(tmp_path / "a.parquet")["policy_action"].to_pylist()
-    assert bad is None
-    np.testing.assert_allclose(numbers([first, last]), numbers(case(name).golden["action"][:2]), atol=1e-5)
+    first, bad, last = numbers(pq.read_table(tmp_path / "a.parquet")["policy_action"])
+    assert np.isnan(bad).all() and bad.shape == first.shape
+    np.testing.assert_allclose([first, last], numbers(case(name).golden["action"][:2]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "alone"),
+    [
+        ("ppo", pa.table({"obs": [[0.0] * 3]})),
+        ("ppo", pa.table({"obs": ["[1, 2]"]})),
+        ("ppo", pa.table({"obs": [[[0.0] * 2] * 2]})),
+        ("ppo", pa.table({"obs": ArrowTensorArray.from_numpy(np.ones((1, 5)))})),
+        ("ppo", pa.table({"obs": ArrowTensorArray.from_numpy([np.ones((2, 2)), np.ones((1, 3))])})),
+        ("ppo", pa.table({"obs": pa.array([None], pa.float64())})),
+        ("ppo", pd.DataFrame({"obs": [np.ones(5)]})),
+        ("cnn", pd.DataFrame({"obs": [np.ones((20, 5))]})),
+        ("cnn", {"obs": [np.ones((9, 10, 1))]}),
+        ("discrete_obs", pa.table({"obs": [[1, 2]]})),
+    ],
+)
+def test_a_wrongly_sized_row_is_null_alone_too(case, name, alone):
+    found = PolicyPreprocessor(case(name).path, outputs="value", on_bad_rows="null").transform_batch(alone)
+    assert np.isnan(np.asarray(found["policy_value"], float)).all()
+
+
+def test_a_type_of_the_wrong_width_is_never_taken_for_bad_rows(case):
+    with pytest.raises(InputError, match="3 values a row"):
+        PolicyPreprocessor(case("ppo").path, on_bad_rows="null").transform_batch({"obs": OBS[:, :3]})
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.none() | st.lists(st.none() | st.lists(st.none() | st.integers(0, 9), max_size=3), max_size=3)))
+def test_a_row_is_read_alike_whatever_lies_beside_it(rows):
+    rows = [*rows, [[1, 2], [3, 4]]]
+    values, bad = to_numpy(pa.array(rows, pa.list_(pa.list_(pa.int64()))), (2, 2), "obs")
+    for row, found, is_bad in zip(rows, values, bad, strict=True):
+        whole = row is not None and [part and len(part) for part in row] == [2, 2] and None not in row[0] + row[1]
+        assert is_bad != whole and (is_bad or found.tolist() == row)
+
+
+def test_whole_numbers_as_labels_name_columns_and_not_positions(case):
+    policy = Policy.from_checkpoint(case("lstm").path)
+    named = pd.DataFrame({"e": [5] * 6, "t": range(6), **dict(zip("abcd", OBS.T))})
+    expected = PolicyPreprocessor(policy, list("abcd"), "value", episode_column="e", step_column="t")
+    numbered = named.set_axis([0, 5, 4, 3, 2, 1], axis=1)
+    pre = PolicyPreprocessor(policy, np.array([4, 3, 2, 1]), "value", episode_column=0, step_column=5)
+    for batch in (numbered, pa.table(numbered), dict(numbered)):
+        found = pre.transform_batch(batch)["policy_value"]
+        np.testing.assert_array_equal(found, expected.transform_batch(named)["policy_value"])
+
+
+def test_categorical_episode_ids_may_differ_in_their_categories(case):
+    golden = case("lstm").golden
+    ids = golden["episode_id"].cast(pa.string())
+    halves = pa.chunked_array([part.combine_chunks().dictionary_encode() for part in (ids[:30], ids[30:])])
+    pre = PolicyPreprocessor(case("lstm").path, outputs=["action", "dist_inputs", "value"], **LOGGED)
+    assert_matches(pre.transform_batch(golden.set_column(0, "episode_id", halves)))

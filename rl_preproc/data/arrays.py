@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,9 @@ import pyarrow.compute as pc
 from gymnasium.spaces import Space
 
 from rl_preproc.errors import InputError
-from rl_preproc.spaces import Arrays, children, leaves
+from rl_preproc.spaces import Arrays, children, fits_shape, leaves
+
+Column = pa.Array | pa.ChunkedArray
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # What str() puts around the numbers of a list, a tuple, an array or a tensor.
@@ -26,13 +27,33 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 
 
-def plain(column: Any) -> pa.Array:
+def is_binary(kind: pa.DataType) -> bool:
+    tests = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view)
+    return any(test(kind) for test in tests)
+
+
+def holds_scalars(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return holds_scalars(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.extension_name.startswith("arrow.") and holds_scalars(kind.storage_type)
+    tests = (_is_number, is_text, is_binary, pa.types.is_temporal, pa.types.is_decimal)
+    return any(test(kind) for test in tests) and not pa.types.is_interval(kind)
+
+
+def plain(column: Column) -> pa.Array:
     """One contiguous array, without dictionary encoding."""
+    if pa.types.is_dictionary(column.type):  # First, since each chunk may have a dictionary of its own.
+        column = column.cast(column.type.value_type)
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
     return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+
+
+def storage(column: Column) -> pa.Array:
+    """`plain`, and without an extension type such as UUID or tensor."""
+    array = plain(column)
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
 def no_rows(schema: pa.Schema) -> pa.Table:
@@ -54,56 +75,91 @@ def _is_transposed(kind: pa.DataType) -> bool:
     return order != sorted(order)
 
 
-def to_numpy(column: Any, shape: tuple[int, ...], label: str) -> tuple[np.ndarray, np.ndarray]:
-    """The column's numbers, and a mask of the rows that have a null or a list of another length.
+def to_numpy(column: Column, shape: tuple[int, ...], label: str) -> tuple[np.ndarray, np.ndarray]:
+    """The column's numbers, and a mask of the bad rows, whose numbers mean nothing.
 
-    `shape` is what the caller hopes for; it only decides which rows are the odd ones.
+    A row is bad if it has a null or does not fit `shape`, whatever rows lie beside it. Only where the type gives
+    all rows one shape do the numbers come in that shape instead, for the caller to refuse as a whole.
     """
-    array, declared = plain(column), None
+    array = plain(column)
     rows = len(array)
-    if isinstance(array, pa.ExtensionArray):
-        kind, array = array.type, array.storage
-        if _is_transposed(kind):
-            raise InputError(f"{label} holds transposed tensors, which are not supported; store them in C order.")
-        if pa.types.is_struct(array.type):  # Ray's tensors of varying shape.
-            array = pc.struct_field(array, "data")
-        elif hasattr(kind, "shape"):
-            declared = list(kind.shape)
-    if is_text(array.type):
-        array = parse_lists(array)
-    broken, dims = np.zeros(rows, bool), list[int]()
-    while is_list(array.type):
-        if array.null_count or not pa.types.is_fixed_size_list(array.type):
-            lengths = pc.list_value_length(array).fill_null(-1).to_numpy()
-            if not (lengths >= 0).any():
-                return np.zeros((rows, *(declared or shape)), _number_type(array.type)), ~broken
-            hoped = shape[len(dims) :]
-            fitting = lengths == (hoped[0] if hoped and is_list(array.type.value_type) else math.prod(hoped))
-            model = int(fitting.argmax() if fitting.any() else lengths.argmax())
-            if (odd := lengths != lengths[model]).any():
-                broken |= odd.reshape(rows, -1).any(1)
-                array = array.take(np.where(odd, model, np.arange(len(array))))
-            dims.append(int(lengths[model]))
-        else:
-            dims.append(array.type.list_size)
-        array = array.flatten()
-    if pa.types.is_null(array.type) and not dims:
-        return np.zeros((rows, *shape)), ~broken
-    if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
-        array = array.cast(pa.float64())
-    if not _is_number(array.type):
+    if _is_transposed(array.type):
+        raise InputError(f"{label} holds transposed tensors, which are not supported; store them in C order.")
+    declared = _declared_shape(array.type)
+    if declared is not None and (declared or array.null_count < rows):
+        shape = declared
+    flat, kept = _flatten(_as_lists(array, shape), shape)
+    if pa.types.is_decimal(flat.type) or pa.types.is_null(flat.type):
+        flat = flat.cast(pa.float64())
+    if not _is_number(flat.type):
         raise InputError(f"{label} has the type {column.type!s:.200}; expected numbers, or lists or tensors of them.")
-    if array.null_count:
-        broken |= array.is_null().to_numpy(zero_copy_only=False).reshape(rows, -1).any(1)
-        array = array.fill_null(pa.scalar(0).cast(array.type))
-    return array.to_numpy(zero_copy_only=False).reshape(rows, *(declared or dims)), broken
+    if kept is None and not flat.null_count:
+        return flat.to_numpy(zero_copy_only=False).reshape(rows, *shape), np.zeros(rows, bool)
+    numbers = flat.fill_null(pa.scalar(0).cast(flat.type)).to_numpy(zero_copy_only=False)
+    values, bad = np.zeros((rows, *shape), numbers.dtype), np.ones(rows, bool)
+    if len(flat):
+        kept = np.arange(rows) if kept is None else kept
+        values[kept] = numbers.reshape(len(kept), *shape)
+        bad[kept] = flat.is_null().to_numpy(zero_copy_only=False).reshape(len(kept), -1).any(1)
+    return values, bad
 
 
-def _number_type(kind: pa.DataType) -> Any:
-    """The type of the numbers in nested lists, so that a block of nulls has the type of the other blocks."""
-    while is_list(kind):
-        kind = kind.value_type
-    return kind.to_pandas_dtype() if _is_number(kind) else np.float64
+def _declared_shape(kind: pa.DataType) -> tuple[int, ...] | None:
+    """The shape that the type gives every row. Ray's tensor types give none, as Ray picks one for each block."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return tuple(kind.shape)
+    if pa.types.is_fixed_size_list(kind):
+        inner = _declared_shape(kind.value_type)
+        return None if inner is None else (kind.list_size, *inner)
+    return () if _is_number(kind) or pa.types.is_decimal(kind) else None
+
+
+def _as_lists(array: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    """Lists in place of text and tensors. A tensor of another shape becomes null."""
+    if is_text(array.type):
+        return parse_lists(array)
+    if not isinstance(array, pa.ExtensionArray):
+        return array
+    if not pa.types.is_struct(array.storage.type):
+        fits = fits_shape(tuple(getattr(array.type, "shape", shape)), shape)
+        return array.storage if fits else pa.nulls(len(array), array.storage.type)
+    shapes = pc.struct_field(array.storage, "shape").to_pylist()  # Ray's tensors of varying shape.
+    each_fits = pa.array([one is not None and fits_shape(tuple(one), shape) for one in shapes], pa.bool_())
+    return pc.if_else(each_fits, pc.struct_field(array.storage, "data"), None)
+
+
+def _flatten(array: pa.Array, shape: tuple[int, ...]) -> tuple[pa.Array, np.ndarray | None]:
+    """The values of the rows whose lists are flat or nested as `shape` is, and those rows; None stands for all."""
+    rows, levels = len(array), _list_levels(array.type)
+    axes = [n for n in (shape if levels > 1 else [math.prod(shape)]) if n != 1]
+    kept = None
+    for left in range(levels, 0, -1):
+        spare_level = left > len(axes)  # An axis of length 1 may stand anywhere.
+        if pa.types.is_fixed_size_list(array.type) and not array.null_count and [array.type.list_size] == axes[:1]:
+            axes, array = axes[1:], array.flatten()
+            continue
+        lengths = pc.list_value_length(array).fill_null(-1).to_numpy()
+        length = axes.pop(0) if axes and not (spare_level and (lengths != axes[0]).all()) else 1
+        if (lengths != length).any():
+            kept = np.arange(rows) if kept is None else kept
+            whole = (lengths == length).reshape(len(kept), -1).all(1)
+            array, kept = array.filter(np.repeat(whole, len(array) // len(kept))), kept[whole]
+        array = array.flatten()
+    return (array[:0], np.empty(0, int)) if axes else (array, kept)
+
+
+def _list_levels(kind: pa.DataType) -> int:
+    return 1 + _list_levels(kind.value_type) if is_list(kind) else 0
+
+
+def row_shape(column: Column, row: int) -> tuple[int, ...] | None:
+    """The shape of one cell's numbers, or None if it is null or ragged."""
+    cell = plain(column.slice(row, 1))
+    value = (parse_lists(cell) if is_text(cell.type) else cell)[0].as_py()
+    try:
+        return None if value is None else np.shape(value)
+    except ValueError:
+        return None
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -119,23 +175,53 @@ def parse_lists(text: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(words.offsets.cast(pa.int32()), flat, mask=blank)
 
 
-def from_numpy(values: np.ndarray, null: np.ndarray | None = None) -> pa.Array:
-    """A scalar column, or Arrow's own tensor type, which readers without Ray see as lists."""
+def from_numpy(values: np.ndarray, bad: np.ndarray | None = None) -> pa.Array:
+    """A scalar column, or Arrow's own tensor type, which readers without Ray see as lists.
+
+    A bad row's scalar is null. Its vector keeps its size, and holds NaN, or nulls in place of whole numbers.
+    """
     if values.ndim == 1:
-        return pa.array(values, mask=null)
-    flat, mask = pa.array(values.reshape(-1)), None if null is None else pa.array(null)
-    lists = pa.FixedSizeListArray.from_arrays(flat, math.prod(values.shape[1:]), mask=mask)
+        return pa.array(values, mask=bad)
+    size, mask = math.prod(values.shape[1:]), None
+    if bad is not None and values.dtype.kind == "f":
+        values = with_nan(values, bad)
+    elif bad is not None:
+        mask = np.repeat(bad, size)
+    flat = pa.array(values.reshape(-1), mask=mask)
+    lists = pa.FixedSizeListArray.from_arrays(flat, size)
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, values.shape[1:]), lists)
 
 
-def from_leaves(space: Space, name: str, values: Arrays, null: np.ndarray | None = None) -> pa.Array:
+def with_nan(values: np.ndarray, bad: np.ndarray) -> np.ndarray:
+    return np.where(bad.reshape(-1, *[1] * (values.ndim - 1)), np.nan, values)
+
+
+def from_rows(values: np.ndarray) -> pa.Array:
+    """A column of arrays that happen to share a shape, in a type that does not declare it."""
+    array = pa.array(values.reshape(-1))
+    for size in values.shape[:0:-1]:
+        is_outermost = len(array) == len(values) * size
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+        array = array.cast(pa.large_list(array.type.value_type)) if is_outermost else array
+    return array
+
+
+def from_leaves(space: Space, name: str, values: Arrays, bad: np.ndarray | None = None) -> pa.Array:
     """A column for any space: a Dict is a struct, and a Tuple a struct with the fields "0", "1", ..."""
     parts = children(space)
     if parts is None:
-        return from_numpy(values[name], null)
-    fields = [from_leaves(part, f"{name}.{key}", values, null) for key, part in parts]
-    mask = None if null is None else pa.array(null)
-    return pa.StructArray.from_arrays(fields, [str(key) for key, _ in parts], mask=mask)
+        return from_numpy(values[name], bad)
+    fields = [from_leaves(part, f"{name}.{key}", values, bad) for key, part in parts]
+    return pa.StructArray.from_arrays(fields, [str(key) for key, _ in parts])
+
+
+def with_null_numbers(kind: pa.DataType) -> pa.DataType:
+    """Lists in place of tensors of whole numbers, in which readers would take a null for a zero."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(with_null_numbers(field.type)) for field in kind])
+    if isinstance(kind, pa.FixedShapeTensorType) and not pa.types.is_floating(kind.value_type):
+        return pa.large_list(kind.value_type)
+    return kind
 
 
 class ColumnFormat:
@@ -145,9 +231,9 @@ class ColumnFormat:
         forms = {tuple((x.name, x.space.shape, x.space.dtype) for x in leaves(space, "")) for space in spaces}
         self.flat_type = np.result_type(*(dtype for form in forms for *_, dtype in form)) if len(forms) > 1 else None
 
-    def encode(self, space: Space, name: str, values: Arrays, null: np.ndarray | None = None) -> pa.Array:
+    def encode(self, space: Space, name: str, values: Arrays, bad: np.ndarray | None = None) -> pa.Array:
         if self.flat_type is None:
-            return from_leaves(space, name, values, null)
+            return from_leaves(space, name, values, bad)
         parts = [values[x.name].reshape(-1, math.prod(x.space.shape)) for x in leaves(space, name)]
-        lists = from_numpy(np.concatenate(parts, 1).astype(self.flat_type), null).storage
+        lists = from_numpy(np.concatenate(parts, 1).astype(self.flat_type), bad).storage
         return lists.cast(pa.list_(lists.type.value_type))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from gymnasium.spaces import Dict, Space
 from rl_preproc.data import arrays
 from rl_preproc.errors import InputError
 from rl_preproc.policy.program import Program
-from rl_preproc.policy.values import conform, expectation
-from rl_preproc.spaces import Arrays, children, describe, leaves
+from rl_preproc.policy.values import conform, expectation, wrong_shape
+from rl_preproc.spaces import Arrays, children, describe, fits_shape, leaves
 
 
 @dataclass
@@ -38,7 +39,14 @@ class Settings:
     def __post_init__(self) -> None:
         if isinstance(self.obs_column, set | frozenset):
             raise InputError("obs_column is a set, which has no order; list the columns in the observation's order.")
-        self.obs_column = self.obs_column if isinstance(self.obs_column, str) else list(self.obs_column)
+        # A DataFrame's labels may be numbers, which Arrow would take for positions.
+        if isinstance(self.obs_column, str) or not isinstance(self.obs_column, Iterable):
+            self.obs_column = str(self.obs_column)
+        else:
+            self.obs_column = list(map(str, self.obs_column))
+        for name in ("episode_column", "step_column", "action_column", "reward_column", "agent_column"):
+            if getattr(self, name) is not None:
+                setattr(self, name, str(getattr(self, name)))
         self.outputs = [self.outputs] if isinstance(self.outputs, str) else list(dict.fromkeys(self.outputs))
         self.seed = int(self.seed)
         if not self.obs_column:
@@ -83,11 +91,14 @@ class Reading:
     def refuse(self, among: np.ndarray | bool = True) -> None:
         for rows, label, column, space in self.faults:
             if (found := rows & among).any():
+                shape = None if pa.types.is_struct(column.type) else arrays.row_shape(column, int(found.argmax()))
+                if shape is not None and not fits_shape(shape, space.shape) and found.all():
+                    raise wrong_shape(shape, space, label)
                 example = str(column[int(found.argmax())].as_py())[:120]
                 raise InputError(
-                    f"{label} has a null, NaN, infinite or unfit value, such as {example}, in {found.sum():,} of a "
-                    f"batch's {len(rows):,} rows. {describe(space)} needs {expectation(space)}. Mend or drop these "
-                    "rows, or keep them with null outputs: on_bad_rows='null' (--on-bad-rows null)."
+                    f"{label} has a null, NaN, infinite, wrongly sized or unfit value, such as {example}, in "
+                    f"{found.sum():,} of a batch's {len(rows):,} rows. {describe(space)} needs {expectation(space)}. "
+                    "Mend or drop these rows, or keep them with null outputs: on_bad_rows='null' (--on-bad-rows null)."
                 )
 
 
@@ -144,15 +155,14 @@ def _descend(column: Any, name: str, space: Space) -> list[tuple[str, Any]]:
     parts = children(space)
     if parts is None:
         return [(f"column {name!r}", column)]
-    column = arrays.plain(column)
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    column = arrays.storage(column)
     fields = [field.name for field in column.type] if pa.types.is_struct(column.type) else []
     found = []
     for key, part in parts:
         if str(key) in fields:
             child = pc.struct_field(column, [fields.index(str(key))])
-        elif pa.types.is_null(column.type):
-            child = column
+        elif column.null_count == len(column) > 0 or pa.types.is_null(column.type):
+            child = pa.nulls(len(column))
         elif arrays.is_list(column.type) and not isinstance(space, Dict):
             whole = pc.equal(pc.list_value_length(column), len(parts))
             child = pc.list_element(pc.if_else(whole, column, None), key)

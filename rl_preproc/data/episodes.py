@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from rl_preproc.data import arrays
+from rl_preproc.data.identity import hash_ids
 from rl_preproc.errors import InputError
+from rl_preproc.policy.noise import hash_rows
 from rl_preproc.policy.program import Program, Runner
 from rl_preproc.spaces import Arrays
 
@@ -93,8 +95,7 @@ class Episodes:
 
 
 def _ids(column: Any) -> pa.Array:
-    ids = arrays.plain(column)
-    ids = ids.storage if isinstance(ids, pa.ExtensionArray) else ids  # As of a UUID.
+    ids = arrays.storage(column)
     if pa.types.is_nested(ids.type):
         raise InputError(f"the episode ids have the type {ids.type}; expected a number or text in each row.")
     return ids
@@ -102,14 +103,7 @@ def _ids(column: Any) -> pa.Array:
 
 def buckets(ids: Any, count: int) -> np.ndarray:
     """A bucket for each episode id, the same in every process and for every width of integer."""
-    import pandas as pd
-
-    encoded = _ids(ids).dictionary_encode(null_encoding="encode")
-    keys = (
-        encoded.dictionary if "binary" in str(encoded.dictionary.type) else encoded.dictionary.cast(pa.large_string())
-    )
-    hashes = pd.util.hash_array(keys.to_numpy(zero_copy_only=False))
-    return (hashes % np.uint64(count)).astype(np.int32)[encoded.indices.to_numpy()]
+    return (hash_rows([hash_ids(_ids(ids))], len(ids)) % np.uint64(count)).astype(np.int32)
 
 
 def _fault(episode: Any, steps: np.ndarray, column: str) -> str:

@@ -1,4 +1,4 @@
-"""What tells rows with equal observations apart, so that they draw different actions."""
+"""Hashes of ids, which are the same in every process and for every type that may store an id."""
 
 from __future__ import annotations
 
@@ -7,27 +7,36 @@ import pyarrow as pa
 
 from rl_preproc.data import arrays
 from rl_preproc.data.columns import Settings
-from rl_preproc.spaces import Arrays
 
 
-def row_identity(table: pa.Table, settings: Settings) -> Arrays:
-    """The episode, step and agent if they are named, or else every scalar column, whatever type stores it."""
+def hash_ids(column: arrays.Column) -> np.ndarray:
+    """64 bits for each row of a column of scalars."""
+    ids = arrays.storage(column)
+    if pa.types.is_timestamp(ids.type):  # pandas and Parquet differ in their units.
+        ids = ids.cast(pa.timestamp("ns", ids.type.tz), safe=False).cast(pa.int64())
+    if pa.types.is_integer(ids.type):
+        return ids.fill_null(0).to_numpy().astype(np.uint64)
+    if pa.types.is_floating(ids.type):  # pandas makes floats of whole numbers beside a null.
+        values = np.nan_to_num(ids.cast(pa.float64()).to_numpy(zero_copy_only=False))
+        whole = (values == np.floor(values)) & (np.abs(values) < 2**63)
+        return np.where(whole, np.where(whole, values, 0).astype(np.int64).view(np.uint64), values.view(np.uint64))
     import pandas as pd
 
-    keyed = settings.episode_column and settings.step_column
-    keys = (settings.episode_column, settings.step_column, settings.agent_column)
-    identity = {}
-    for name, column in zip(table.column_names, map(arrays.plain, table.columns)):
-        if name in settings.obs_columns or (keyed and name not in keys):
-            continue
-        kind = column.type
-        if pa.types.is_timestamp(kind):  # pandas and Parquet differ in their units.
-            column = column.cast(pa.timestamp("us", kind.tz), safe=False).cast(pa.int64())
-        elif pa.types.is_temporal(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
-            column = column.cast(pa.string())
-        if arrays.is_text(column.type):
-            identity[name] = pd.util.hash_array(column.fill_null("").to_numpy(zero_copy_only=False))
-        elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-            wide = column.cast(pa.float64(), safe=False).fill_null(np.nan).to_numpy()
-            identity[name] = np.nan_to_num(wide + 0.0, nan=np.pi).view(np.uint64)
-    return identity
+    encoded = ids.dictionary_encode(null_encoding="encode")
+    distinct = encoded.dictionary if arrays.is_binary(ids.type) else encoded.dictionary.cast(pa.large_string())
+    as_bytes = distinct.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
+    return pd.util.hash_array(as_bytes, categorize=False)[encoded.indices.to_numpy()]
+
+
+def row_identity(table: pa.Table, settings: Settings, positions: np.ndarray | None) -> list[np.ndarray]:
+    """What tells rows with equal observations apart, so that they draw independently.
+
+    That is the episode, step and agent where those are named. Otherwise it is the row's position, in its whole
+    dataset if `positions` are given. Its other scalars count too, so that two batches do not repeat each other.
+    """
+    if settings.episode_column is not None and settings.step_column is not None:
+        names = (settings.episode_column, settings.step_column, settings.agent_column)
+        return [hash_ids(table[name]) for name in names if name is not None]
+    others = [column for name, column in zip(table.column_names, table.columns) if name not in settings.obs_columns]
+    scalars = [hash_ids(column) for column in others if arrays.holds_scalars(column.type)]
+    return [np.arange(len(table)) if positions is None else positions, *scalars]

@@ -42,7 +42,7 @@ class PolicyPreprocessor(Preprocessor):
         action_column: The logged action, as the env received it.
         reward_column: The reward that followed that action.
         agent_column: Agent ids, which route each row to its agent's policy.
-        seed: With each row's values, it fixes `sampled_action`.
+        seed: Fixes the draws of `sampled_action`.
         raw_actions: The logged actions are the network's own, before unsquashing, as in RLlib's recordings.
         on_bad_rows: "error", or "null" to give null outputs to rows that have no valid input.
         num_gpus: The share of a GPU that each worker takes, for a policy on "cuda".

@@ -15,6 +15,8 @@ from rl_preproc.data.blocks import map_tables, pieces, rows_of, whole_episodes
 from rl_preproc.data.stage import Stage
 from rl_preproc.errors import InputError
 
+_POSITION = "_rl_preproc_position"
+
 
 def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **options: Any) -> ray.data.Dataset:
     if not isinstance(ds, ray.data.Dataset):
@@ -32,6 +34,8 @@ def plan(ds: ray.data.Dataset, broadcast: Broadcast[Stage], num_gpus: float, **o
     if batch_size and (isinstance(batch_size, str) or batch_size < 0):
         raise InputError(f"batch_size is {batch_size!r}; expected a positive number of rows, or None.")
     size = max(concurrency) if isinstance(concurrency, tuple) else concurrency
+    if stage.needs_positions:
+        ds = ds.with_column(_POSITION, ray.data.expressions.monotonically_increasing_id())
     if stage.has_memory:
         ds = whole_episodes(ds, stage.settings)
     else:
@@ -63,7 +67,10 @@ def _block_rows(ds: ray.data.Dataset, stage: Stage, num_gpus: float) -> int:
 
 def apply_policy(table: pa.Table, handle: Handle[Stage]) -> pa.Table:
     with bounded_attempts():
-        return handle.get()(rows_of(table))
+        stage, table = handle.get(), rows_of(table)
+        if stage.needs_positions:
+            return stage(table.drop_columns([_POSITION]), table[_POSITION].to_numpy())
+        return stage(table)
 
 
 class ApplyPolicy:

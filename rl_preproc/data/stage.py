@@ -14,7 +14,7 @@ from rl_preproc.data.episodes import Episodes
 from rl_preproc.data.identity import row_identity
 from rl_preproc.errors import InputError
 from rl_preproc.policy import names
-from rl_preproc.policy.noise import row_noise
+from rl_preproc.policy.noise import hash_rows, uniform
 from rl_preproc.policy.policy import Policy
 from rl_preproc.policy.program import Program
 from rl_preproc.spaces import Arrays, unbounded, unsquash
@@ -43,6 +43,14 @@ class Stage:
         return any(program.initial_state for program in self.programs.values())
 
     @property
+    def needs_positions(self) -> bool:
+        """Whether only its position tells a row from an equal one in another block."""
+        return "sampled_action" in self.settings.outputs and None in (
+            self.settings.episode_column,
+            self.settings.step_column,
+        )
+
+    @property
     def task_rows(self) -> int:
         return max(64, min(_TASK_COST // max(program.cost for program in self.programs.values()), 2**18))
 
@@ -52,18 +60,20 @@ class Stage:
         widest = max(sum(x.size for x in program.empty(1).values()) for program in self.programs.values())
         return max(1, _OUTPUT_VALUES // widest)
 
-    def __call__(self, table: pa.Table) -> pa.Table:
+    def __call__(self, table: pa.Table, positions: np.ndarray | None = None) -> pa.Table:
+        """`positions` number the rows within their whole dataset, so that no two of them draw alike."""
         self.settings.check_names(table.column_names)
-        for name, column in zip(self.settings.added, self.compute(table)):
+        for name, column in zip(self.settings.added, self.compute(table, positions)):
             if self.settings.on_bad_rows == "null":
-                column = column.cast(arrays.open_to_nulls(column.type))
+                column = column.cast(arrays.with_null_numbers(column.type))
             table = table.append_column(name, column)
         return table
 
-    def compute(self, table: pa.Table) -> list[pa.Array]:
+    def compute(self, table: pa.Table, positions: np.ndarray | None = None) -> list[pa.Array]:
         """The new columns, with rows in the table's order."""
+        identity = row_identity(table, self.settings, positions) if "sampled_action" in self.settings.outputs else []
         if self.settings.agent_column is None:
-            return self._columns(table, self.programs[None])
+            return self._columns(table, self.programs[None], identity)
         agents = arrays.plain(table[self.settings.agent_column])
         if agents.null_count:
             raise InputError(f"column {self.settings.agent_column!r} has nulls; every row needs an agent id.")
@@ -77,7 +87,7 @@ class Stage:
                     f"for {list(self.programs)}. Add one for it, or drop its rows."
                 )
             rows.append(np.flatnonzero(codes == code))
-            parts.append(self._columns(table.take(rows[-1]), program))
+            parts.append(self._columns(table.take(rows[-1]), program, [ids[rows[-1]] for ids in identity]))
         back = np.empty(len(table), int)
         back[np.concatenate(rows)] = np.arange(len(table))
         return [pa.concat_arrays(column).take(back) for column in zip(*parts)]
@@ -95,7 +105,7 @@ class Stage:
     def _encode(self, program: Program, result: Arrays, null: np.ndarray | None) -> list[pa.Array]:
         return [self._formats[name].encode(space, name, result, null) for name, space in program.outputs.items()]
 
-    def _columns(self, table: pa.Table, program: Program) -> list[pa.Array]:
+    def _columns(self, table: pa.Table, program: Program, identity: list[np.ndarray]) -> list[pa.Array]:
         settings, rows = self.settings, len(table)
         obs = columns.read(table, settings.obs_column, program.observation_space, "obs", program)
         now, before = [obs], []
@@ -107,8 +117,8 @@ class Stage:
             before.append(columns.read(table, str(settings.reward_column), unbounded(()), names.PREV_REWARD, program))
         feed, bad = _merged(now, rows)
         if names.NOISE in program.inputs:
-            width = program.inputs[names.NOISE].shape[0]
-            feed[names.NOISE] = row_noise(obs.values | row_identity(table, settings), rows, width, settings.seed)
+            keys = hash_rows([*identity, *obs.values.values()], rows, settings.seed)
+            feed[names.NOISE] = uniform(keys, program.inputs[names.NOISE].shape[0])
         strict = settings.on_bad_rows == "error"
         for reading in now if strict else ():
             reading.refuse()

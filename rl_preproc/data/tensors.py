@@ -53,7 +53,7 @@ class Tensors:
         if math.prod(values.shape[1:]) != math.prod(shape):
             return {name: column}
         values = values.reshape(-1, *shape)
-        if nullable or null.any():  # A tensor has no null.
+        if nullable or null.any():  # Ray's tensors have no null.
             blank = np.nan if nullable or values.dtype.kind == "f" else values.dtype.type(0)
             values = np.where(null.reshape(-1, *[1] * len(shape)), blank, values)
         return {name: ArrowTensorArray.from_numpy(values)}
