@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from gymnasium.spaces import Space
 from rl_preproc.errors import InputError
 from rl_preproc.spaces import Arrays, children, fits_shape, leaves
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # What str() puts around the numbers of a list, a tuple, an array or a tensor.
