@@ -90,6 +90,17 @@ def test_an_iteration_that_ran_twice_gives_each_checkpoint_its_own_result(moved)
     assert found == {"0": 5, "1": 8, "2": 1, "3": 3}
 
 
+@pytest.mark.parametrize("ahead", [-1, 0, 1])
+def test_a_name_that_a_callback_logged_does_not_outrank_the_checkpoints_counter(moved, ahead):
+    expected = scores(moved)
+    for log in moved.glob("*/result.json"):
+        rows = [json.loads(line) for line in log.read_text().splitlines()]
+        for index, row in enumerate(rows):
+            row["checkpoint_dir_name"] = f"checkpoint_{index + ahead:06d}"
+        log.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert scores(moved) == expected
+
+
 def test_what_cannot_be_ranked_says_why(moved, tmp_path):
     with pytest.raises(InputError, match="nearest keys are: mine/score"):
         best_checkpoint(moved, "score")
@@ -112,8 +123,11 @@ def test_a_run_is_a_source_and_the_choice_is_said(moved, caplog, tmp_path):
     assert axes.lines[-1].get_xydata().tolist() == [[4, 8]]
 
 
-def test_a_function_that_reports_an_old_stack_algorithm(ray2, tmp_path):
+@pytest.mark.parametrize("starts_bare", [False, True])
+def test_a_function_that_reports_an_old_stack_algorithm(ray2, tmp_path, starts_bare):
     def trainable(_):
+        if starts_bare:
+            tune.report({"episode_reward_mean": 99})
         algo = recipes.old()().build_algo()
         for score in (3, 9, 4):
             algo.train(), algo.train()
@@ -121,8 +135,11 @@ def test_a_function_that_reports_an_old_stack_algorithm(ray2, tmp_path):
                 algo.save(folder)
                 tune.report({"episode_reward_mean": score}, checkpoint=tune.Checkpoint.from_directory(folder))
 
-    best = best_checkpoint(_tune(trainable, {}, tmp_path, 9))
-    assert (best.score, Path(best.path).name) == (9, "checkpoint_000001")
+    grid = _tune(trainable, {}, tmp_path, 9)
+    from_json = best_checkpoint(grid)
+    Path(grid[0].path, "result.json").unlink()
+    for best in (from_json, best_checkpoint(grid)):
+        assert (best.score, Path(best.path).name) == (9, "checkpoint_000001")
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints")

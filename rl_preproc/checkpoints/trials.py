@@ -67,31 +67,49 @@ def read_trials(run: Any) -> list[Trial]:
 
 def _read_trial(folder: Location) -> Trial:
     logged: dict[int, list[dict[str, Any]]] = {}
-    for row in _log(folder):
-        if isinstance(row.get("training_iteration"), int | float):
-            logged.setdefault(int(row["training_iteration"]), []).append(row)
+    log = [row for row in _log(folder) if isinstance(row.get("training_iteration"), int | float)]
+    for row in log:
+        logged.setdefault(int(row["training_iteration"]), []).append(row)
     results = {iteration: rows[-1] for iteration, rows in logged.items()}
-    named = {row.get("checkpoint_dir_name"): iteration for iteration, rows in logged.items() for row in rows}
+    reports = _reports_by_checkpoint(log)
     checkpoints = []
-    # A restore or PBT makes a trial log an iteration again. Newest checkpoint goes with newest result.
     for sub in reversed(folder.folders()):
-        if sub.name.startswith("checkpoint_") and (iteration := _saved_iteration(sub, named)) is not None:
-            rows = logged.get(iteration) or [{}]
-            checkpoints.append((sub, iteration, rows.pop() if len(rows) > 1 else rows[0]))
+        state = _whole_state(sub) if sub.name.startswith("checkpoint_") else None
+        if state is None:
+            continue
+        if report := reports.get(sub.name):
+            checkpoints.append((sub, int(report["training_iteration"]), report))
+        elif not reports and (iteration := state.get("training_iteration")) is not None:
+            # A restore or PBT makes a trial log an iteration again. Newest checkpoint goes with newest result.
+            rows = logged.get(int(iteration)) or [{}]
+            checkpoints.append((sub, int(iteration), rows.pop() if len(rows) > 1 else rows[0]))
     return Trial(folder.name, results, checkpoints)
 
 
-def _saved_iteration(folder: Location, named: dict[Any, int]) -> int | None:
-    """The iteration that the checkpoint itself records; None if it is still being written."""
+def _reports_by_checkpoint(log: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The result that a function passed to `tune.report` with each checkpoint; empty for an Algorithm's log.
+
+    A function's log counts its reports, so a checkpoint's own counter says nothing there. In an Algorithm's log,
+    `checkpoint_dir_name` is a callback's guess. Only a function's names each come with `should_checkpoint`.
+    """
+    named = [row for row in log if row.get("checkpoint_dir_name")]
+    all_flagged = all(row.get("should_checkpoint") in (True, "True") for row in named)
+    # progress.csv has only the columns of the first report, which lacks the flag if it had no checkpoint.
+    flag_was_dropped = bool(log) and log[0].get("checkpoint_dir_name") == "" and "should_checkpoint" not in log[0]
+    if not all_flagged and not flag_was_dropped:
+        return {}
+    return {row["checkpoint_dir_name"]: row for row in named}
+
+
+def _whole_state(folder: Location) -> dict[str, Any] | None:
+    """The algorithm's saved state; None if the checkpoint is still being written."""
     modules = [*(folder / "learner_group/learner/rl_module").folders(), *(folder / "policies").folders()]
     if not modules or not all(decoding.find(m, "module_state") or decoding.find(m, "policy_state") for m in modules):
         return None
     try:
-        iteration = decoding.load(folder, "algorithm_state").get("training_iteration")
+        return decoding.load(folder, "algorithm_state")
     except CheckpointError:
         return None
-    # A function that calls tune.report counts its reports, not the algorithm's iterations.
-    return named.get(folder.name, iteration and int(iteration))
 
 
 def _log(folder: Location) -> Iterator[dict[str, Any]]:
