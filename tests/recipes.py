@@ -20,6 +20,8 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.common import AddObservationsFromEpisodesToBatch
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 from toy_envs import OrderedSamples, SpaceEnv, TeamEnv
@@ -35,6 +37,9 @@ NESTED = Dict(
 )
 NESTED_ACTION = Dict({"move": LEVERS, "pick": Tuple([Discrete(2), MultiDiscrete([2, 3])])})
 LSTM = {"use_lstm": True, "lstm_cell_size": 8}
+READS_REWARD = {**LSTM, "lstm_use_prev_reward": True}
+HALF = Box(np.float16([-0.25, 0]), np.float16([3, 0.5]), dtype=np.float16)
+SOFT_Q = {"type": "SoftQ", "temperature": 0.25}
 FILTERS = {"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1, "valid"]]}
 
 
@@ -84,6 +89,10 @@ def previous(actions=1, rewards=1):
     return [PrevActionsPrevRewards(n_prev_actions=actions, n_prev_rewards=rewards), FlattenObservations()]
 
 
+def _frames():
+    return [FrameStackingEnvToModule(num_frames=3)]
+
+
 BUFFER = {"replay_buffer_config": {"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True}}
 
 BUILT_IN = {
@@ -91,6 +100,8 @@ BUILT_IN = {
     "box": new(action=LEVERS),
     "clipped": new(action=LEVERS, normalize_actions=False, clip_actions=True),
     "unbounded": new(action=Box(-np.inf, np.inf, (2,)), clip_actions=True),
+    "float16": new(action=Dict({"half": HALF, "single": LEVERS})),
+    "float16_clipped": new(action=HALF, normalize_actions=False, clip_actions=True),
     "filtered": new(action=LEVERS, steps=lambda: [MeanStdFilter(clip_by_value=1.5)]),
     "narrow": new(obs=Box(1e7, 1e7 + 1, (3,), np.float64), action=LEVERS, steps=lambda: [MeanStdFilter()]),
     "nested": new(obs=NESTED, action=NESTED_ACTION, steps=lambda: [FlattenObservations(), MeanStdFilter()]),
@@ -107,7 +118,7 @@ BUILT_IN = {
         }
     ),
     "cnn": new(obs=IMAGE, model=FILTERS),
-    "frames": new(obs=IMAGE, steps=lambda: [FrameStackingEnvToModule(num_frames=3)]),
+    "frames": new(obs=IMAGE, steps=_frames),
     "lstm": new(action=LEVERS, model=LSTM, steps=lambda: [MeanStdFilter()]),
     "lstm_cnn": new(obs=IMAGE, model={**LSTM, **FILTERS}),
     "lstm_own_critic": new(model={**LSTM, "vf_share_layers": False}),
@@ -128,6 +139,15 @@ BUILT_IN = {
     "old_nested": old(obs=Dict({"z": Discrete(3, start=1), "a": VECTOR}), action=NESTED_ACTION),
     "old_complex": old(obs=Tuple([Box(-1, 1, (2, 2)), VECTOR]), observation_filter="MeanStdFilter"),
     "old_ram": old(obs=Box(0, 255, (128,), np.uint8)),
+    "old_ram_unscaled": old(obs=Box(0, 3, (128,), np.uint8), _is_atari=True),
+    "old_reward_sign": old(_is_atari=True, model=READS_REWARD),
+    "old_reward_whole_limit": old(clip_rewards=1, model=READS_REWARD),
+    "old_reward_negative_limit": old(clip_rewards=-0.5, model=READS_REWARD),
+    "old_float16": old(action=HALF),
+    "old_soft_q": old(
+        DQNConfig, hiddens=[8], exploration_config=SOFT_Q, categorical_distribution_temperature=2.0, **BUFFER
+    ),
+    "old_soft_ppo": old(exploration_config=SOFT_Q),
     "old_cnn": old(obs=Box(0, 255, (10, 10, 1), np.uint8), model={"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1]]}),
     "old_lstm": old(
         action=LEVERS, clip_rewards=0.5, model={**LSTM, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
@@ -168,6 +188,20 @@ RECIPES = {
     ),
     "old_unsorted": old(obs=Dict([("z", VECTOR), ("a", VECTOR)])),
     "old_ordered": old(obs=OrderedSamples([("z", VECTOR), ("a", VECTOR)])),
+    "sac_clipped": new(SACConfig, action=Box(-0.5, 0.25, (1,)), normalize_actions=False, clip_actions=True),
+    "shifted_choice": new(DQNConfig, action=Discrete(3, start=1)),
+    "user_exploring": new(module=user.ExploresHotter),
+    "user_runner": new(env_runner_cls=user.Runner),
+    "user_container": lambda: team(False)().rl_module(
+        rl_module_spec=MultiRLModuleSpec(
+            multi_rl_module_class=user.Container, rl_module_specs={"scout": RLModuleSpec(), "carrier": RLModuleSpec()}
+        )
+    ),
+    "bc_learner_only": new(BCConfig, _learner_connector=lambda *_: user.DoublesBatch()),
+    "bc_frames": new(
+        BCConfig, obs=IMAGE, steps=_frames, _learner_connector=lambda *_: FrameStackingLearner(num_frames=3)
+    ),
+    "ppo_learner_only": new(_learner_connector=lambda *_: user.DoublesBatch()),
     "user_counting": new(steps=lambda: [user.Counts()]),
     "user_unsaved": new(steps=lambda: [user.InheritsScale(scale=0.1)]),
     "cartpole": lambda: PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0),

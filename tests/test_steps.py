@@ -119,7 +119,8 @@ def test_the_old_stacks_preprocessor(space):
 @given(nested(boxes | sizes.map(Discrete)), st.booleans())
 def test_unsquashing_and_clipping(space, unsquash):
     steps = ActionSteps(
-        SimpleNamespace(action_space=space, action_steps=[], unsquash=unsquash, clip=not unsquash), None
+        SimpleNamespace(action_space=space, action_steps=[], float16_actions=(), unsquash=unsquash, clip=not unsquash),
+        None,
     )
     space.seed(0)
     raw = tree.map_structure(lambda x: x / 4 if x.ndim else x, space.sample())

@@ -6,7 +6,9 @@ import torch
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAgentObservationPreprocessor
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 
 class Linear(TorchRLModule, ValueFunctionAPI):
@@ -45,6 +47,20 @@ class Recurrent(Linear):
 class Switches(Linear):
     def _forward(self, batch, **kwargs):
         return {"actions": (self.pi(batch["obs"]) > 0).to(torch.int8)}
+
+
+class ExploresHotter(Linear):
+    def _forward_exploration(self, batch, **kwargs):
+        return {"action_dist_inputs": self.pi(batch["obs"]) / 5}
+
+
+class Container(MultiRLModule):
+    def _forward_inference(self, batch, **kwargs):
+        return {key: self[key].forward_inference({"obs": part["obs"] / 2}) for key, part in batch.items()}
+
+
+class Runner(SingleAgentEnvRunner):
+    pass
 
 
 class Squares(SingleAgentObservationPreprocessor):

@@ -56,6 +56,9 @@ class Description:
     action_space: Space
     unsquash: bool | None  # None where the files do not say.
     clip: bool
+    # The fields below are never saved.
+    unsaved_step: str | None = None  # A setting that may have changed observations in training only.
+    float16_actions: tuple[str, ...] = ()  # In a graph's copy, the leaves that were float16 before it widened them.
 
     @property
     def user_code(self) -> list[UserCode]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints import audit, decoding, known_settings, offline
 from rl_preproc.checkpoints.components import CTOR, built_in, digest
 from rl_preproc.checkpoints.description import (
     AgentID,
@@ -45,6 +45,7 @@ class NewStackReader:
             args, kwargs = saved["ctor_args_and_kwargs"]
             self._algorithm = saved["class"].label.rpartition(".")[2]
             self._config = decoding.fields(args[0] if args else kwargs["config"])
+        self._require_stock_classes(modules if inner else modules.parent, bool(inner))
         self._before = self._pipeline("env_to_module_connector")
         self._after = self._pipeline("module_to_env_connector")
         names = [built_in(cls) for cls, _, _ in self._before.connectors] if self._before else []
@@ -60,10 +61,23 @@ class NewStackReader:
         root = Location(folder.fs, above)
         return root if found and any(entry.is_file for entry in root.entries()) else None
 
+    def _require_stock_classes(self, container: Location, holds_modules: bool) -> None:
+        """RLlib acts through its env runner and through the module that holds the others."""
+        if decoding.find(container, CTOR):
+            saved = decoding.load(container, CTOR)
+            # The folder above a lone module may be that of anything else.
+            if holds_modules or "rl_module_specs" in saved["ctor_args_and_kwargs"][1]:
+                audit.require_stock_class("multi_rl_module_class", saved["class"], self._trust)
+        spec = decoding.fields(self._config.get("_rl_module_spec"))
+        audit.require_stock_class("multi_rl_module_class", spec.get("multi_rl_module_class"), self._trust)
+        audit.require_stock_class("env_runner_cls", self._config.get("env_runner_cls"), self._trust)
+
     def _pipeline(self, name: str) -> Pipeline | None:
         if self._root:
             for folder in (self._root / "env_runner", self._root, self._root / "eval_env_runner"):
                 if (folder / name).is_dir():
+                    if folder != self._root and decoding.find(folder, CTOR):
+                        audit.require_stock_class("env_runner_cls", decoding.load(folder, CTOR)["class"], self._trust)
                     return Pipeline(folder / name, self._trust)
         # Offline algorithms save no pipelines, which is harmless when they had the default ones.
         if self._config.get(f"_{name}") is not None:
@@ -106,9 +120,13 @@ class NewStackReader:
             scaling = after.pop().settings
         metadata = folder / "metadata.json"
         weights = read_weights(decoding.load(folder, "module_state"), folder / "module_state")
+        version = json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None
+        network = self._network(folder, saved["class"], kwargs, weights)
+        audit.require_known("algorithm", self._config, known_settings.ALGORITHM, version)
+        audit.require_known("model", network.settings.get("model", {}), known_settings.MODEL, version)
         return Description(
             algorithm=self._algorithm,
-            ray_version=json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None,
+            ray_version=version,
             api_stack="new",
             **origin(self._config),
             module_id=module_id,
@@ -116,12 +134,13 @@ class NewStackReader:
             observation_space=observation_space,
             observation_steps=before,
             network_space=network_space,
-            network=self._network(folder, saved["class"], kwargs, weights),
+            network=network,
             weights=weights,
             action_steps=after,
             action_space=action_space,
             unsquash=bool(scaling["normalize_actions"]) if self._root else None,
             clip=bool(scaling.get("clip_actions") and not scaling["normalize_actions"]),
+            unsaved_step=offline.unsaved_step(self._config, before),
         )
 
     def _network(self, folder: Location, cls: Record, kwargs: dict[str, Any], weights: Arrays) -> Part:

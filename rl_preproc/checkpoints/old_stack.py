@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 
-from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints import audit, decoding, known_settings, old_connectors
 from rl_preproc.checkpoints.components import built_in
 from rl_preproc.checkpoints.description import (
     AgentID,
@@ -19,24 +19,13 @@ from rl_preproc.checkpoints.description import (
 )
 from rl_preproc.checkpoints.inert import Record
 from rl_preproc.checkpoints.model_configs import from_old_names, read_model_config, read_module_config
+from rl_preproc.checkpoints.old_connectors import Connectors
 from rl_preproc.checkpoints.space_formats import read_space
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError, UnsupportedError
-from rl_preproc.spaces import Arrays
+from rl_preproc.spaces import Arrays, describe
 from rl_preproc.storage import Location
 
-_HANDLED = {
-    "ClipActionsConnector",
-    "ClipRewardAgentConnector",
-    "ConcurrentMeanStdObservationFilterAgentConnector",
-    "ConvertToNumpyConnector",
-    "ImmutableActionsConnector",
-    "MeanStdObservationFilterAgentConnector",
-    "NormalizeActionsConnector",
-    "ObsPreprocessorConnector",
-    "StateBufferConnector",
-    "ViewRequirementAgentConnector",
-}
 # The parts of an algorithm's config that shape its network or its input.
 _SETTINGS = """
     hiddens dueling num_atoms noisy v_min v_max categorical_distribution_temperature twin_q clip_rewards
@@ -82,60 +71,88 @@ class OldStackReader:
         raw = read_space(seen["original_space"]["space"]) if "original_space" in seen else network_space
         action_space = read_space(spec["action_space"]["space"])
         metadata = folder / "rllib_checkpoint.json"
+        version = json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None
+        self._audit(config, version)
+        flattened = raw is not network_space
+        connectors = old_connectors.read_connectors(state, config, flattened)
+        steps = _preprocessor(connectors, raw, flattened) + self._filter(module_id, config, connectors)
         weights = read_weights(state["weights"], folder / "policy_state")
         if any(config.get(flag) is True for flag in _MODULE_FLAGS):
-            network = _module_inside(module_id, config, network_space, action_space, weights)
+            network = self._module_inside(module_id, config, network_space, action_space, weights)
         else:
-            network = Part(name, _network_settings(config, raw, action_space))
+            network = Part(name, _network_settings(config, connectors, raw, action_space))
         return Description(
             algorithm=name.removesuffix("TorchPolicy"),
-            ray_version=json.loads(metadata.read()).get("ray_version") if metadata.is_file() else None,
+            ray_version=version,
             api_stack="old",
             **origin(config),
             module_id=module_id,
             agent_id=agent_id,
             observation_space=raw,
-            observation_steps=self._steps(module_id, state, config, raw is not network_space),
+            observation_steps=steps,
             network_space=network_space,
             network=network,
             weights=weights,
             action_steps=[],
             action_space=action_space,
-            unsquash=bool(config["normalize_actions"]),
-            clip=bool(config["clip_actions"]),
+            unsquash=old_connectors.NORMALIZE in connectors,
+            clip=old_connectors.CLIP in connectors,
         )
 
-    def _steps(self, module_id: str, state: dict[str, Any], config: dict[str, Any], flat: bool) -> list[Part]:
-        pipelines = state.get("connector_configs") or {}
-        connectors = {name: params for _, saved in pipelines.values() for name, params in saved}
-        if unknown := sorted(set(connectors) - _HANDLED):
-            raise UnsupportedError(f"the old-stack connector {unknown[0]} is not supported.")
-        steps = [Part("ObsPreprocessor")] if flat else []
+    def _audit(self, config: dict[str, Any], version: str | None) -> None:
+        for role in ("env_runner_cls", "sample_collector"):
+            audit.require_stock_class(role, config.get(role), self._trust)
+        if config.get("observation_fn") is not None:
+            raise UnsupportedError(
+                "observation_fn is not supported: it rewrites observations with code that sees the whole env. "
+                "Train with that step in the env."
+            )
+        audit.require_known("algorithm", config, known_settings.ALGORITHM, version)
+        audit.require_known("model", read_model_config(config.get("model")), known_settings.MODEL, version)
+
+    def _filter(self, module_id: str, config: dict[str, Any], connectors: Connectors) -> list[Part]:
         kind = config.get("observation_filter", "NoFilter")
-        if kind == "NoFilter":
-            return steps
-        if kind not in ("MeanStdFilter", "ConcurrentMeanStdFilter"):
+        if kind not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
             raise UnsupportedError(f"observation_filter={decoding.plain(kind)} is not supported.")
-        saved = next((params for name, params in connectors.items() if "MeanStd" in name), None)
+        name = next((name for name in old_connectors.FILTERS if name in connectors), None)
+        if name is None:
+            return []
+        saved = connectors[name]
         if saved is None:  # With connectors off, the filter lies in the algorithm's state.
             if self._root is None:
                 raise CheckpointError("this policy's filter lies in its algorithm's checkpoint; pass that folder.")
             saved = decoding.fields(decoding.load(self._root, "algorithm_state")["worker"]["filters"][module_id])
-        return [*steps, read_filter(saved, saved["demean"], saved["destd"], saved["clip"])]
+        return [read_filter(saved, saved["demean"], saved["destd"], saved["clip"])]
+
+    def _module_inside(
+        self, module_id: str, config: dict[str, Any], space: Space, actions: Space, weights: Arrays
+    ) -> Part:
+        spec = decoding.fields(config["__marl_module_spec"])
+        audit.require_stock_class("multi_rl_module_class", spec.get("marl_module_class"), self._trust)
+        if specs := spec.get("module_specs"):  # A policy folder that was renamed has lost its id.
+            spec = decoding.fields(specs[module_id if len(specs) > 1 else next(iter(specs))])
+        for cls in (spec["module_class"], spec["catalog_class"]):
+            if not built_in(cls):
+                raise UnsupportedError(f"{cls} inside an old-stack policy is not supported; RLlib's own RLModules are.")
+        model = from_old_names(read_module_config(spec["model_config_dict"], space, weights))
+        settings = {"action_space": actions, "inference_only": False, "model": model}
+        return Part(str(built_in(spec["module_class"])), settings)
 
 
-def _module_inside(module_id: str, config: dict[str, Any], space: Space, actions: Space, weights: Arrays) -> Part:
-    spec = decoding.fields(config["__marl_module_spec"])
-    if specs := spec.get("module_specs"):  # A policy folder that was renamed has lost its id.
-        spec = decoding.fields(specs[module_id if len(specs) > 1 else next(iter(specs))])
-    for cls in (spec["module_class"], spec["catalog_class"]):
-        if not built_in(cls):
-            raise UnsupportedError(f"{cls} inside an old-stack policy is not supported; RLlib's own RLModules are.")
-    model = from_old_names(read_module_config(spec["model_config_dict"], space, weights))
-    return Part(str(built_in(spec["module_class"])), {"action_space": actions, "inference_only": False, "model": model})
+def _preprocessor(connectors: Connectors, raw: Space, flattened: bool) -> list[Part]:
+    """RLlib's worker decides whether the policy's space is flattened, and its config whether observations are."""
+    if old_connectors.PREPROCESS in connectors:
+        taken_for_atari = raw.shape in ((128,), (210, 160, 3))
+        return [Part("ObsPreprocessor")] if flattened or taken_for_atari else []
+    if flattened and not isinstance(raw, Box):
+        raise UnsupportedError(
+            f"the policy takes {describe(raw)} flattened, but was saved without {old_connectors.PREPROCESS}, so it is "
+            "unknown what flattened it. Train with RLlib's default preprocessor_pref and is_atari."
+        )
+    return []
 
 
-def _network_settings(config: dict[str, Any], raw: Space, actions: Space) -> dict[str, Any]:
+def _network_settings(config: dict[str, Any], connectors: Connectors, raw: Space, actions: Space) -> dict[str, Any]:
     settings = decoding.plain({key: config[key] for key in _SETTINGS if key in config})
     for key in ("model", "policy_model_config", "q_model_config"):
         model = settings[key] = read_model_config(config.get(key))
@@ -144,5 +161,28 @@ def _network_settings(config: dict[str, Any], raw: Space, actions: Space) -> dic
                 raise UnsupportedError(
                     f"the old-stack option {option}={model[option]!r} is not supported; default models are."
                 )
-    noise = decoding.plain(config.get("exploration_config") or {}).get("type")
-    return {**settings, "layer_norm": "ParameterNoise" in str(noise), "raw_space": raw, "action_space": actions}
+    # Settings are part of the fingerprint, so each of these is written only where it makes a difference.
+    clipping = old_connectors.reward_clipping(connectors)
+    reads_reward = settings["model"].get("use_lstm") and settings["model"].get("lstm_use_prev_reward")
+    if reads_reward and (clipping or settings.get("clip_rewards")):
+        settings["clip_rewards"] = clipping
+    exploration = config.get("exploration_config") or {}
+    temperature = settings.get("categorical_distribution_temperature", 1.0) * _soft_q_temperature(exploration)
+    if temperature != 1:
+        settings |= {"temperature": temperature, "categorical_distribution_temperature": 1.0}
+    layer_norm = "ParameterNoise" in audit.class_path(exploration.get("type"))
+    return {**settings, "layer_norm": layer_norm, "raw_space": raw, "action_space": actions}
+
+
+def _soft_q_temperature(exploration: dict[str, Any]) -> float:
+    """What the exploration divides the logits by. One that may choose another greedy action is refused."""
+    path = audit.class_path(exploration.get("type", "StochasticSampling"))
+    package, _, name = path.rpartition(".")
+    if name not in known_settings.EXPLORATIONS or (package and not audit.is_rllibs(path)):
+        raise UnsupportedError(
+            f"exploration_config has the type {path}, which is not supported: it chooses every action, even with "
+            f"explore=False. Supported are RLlib's {', '.join(sorted(known_settings.EXPLORATIONS))}."
+        )
+    if inner := exploration.get("sub_exploration"):
+        return _soft_q_temperature(inner)
+    return float(exploration.get("temperature", 1.0)) if name == "SoftQ" else 1.0

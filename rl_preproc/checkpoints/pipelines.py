@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.spaces import Dict, Space
 
-from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints import audit, decoding
 from rl_preproc.checkpoints.components import CTOR, built_in, digest
 from rl_preproc.checkpoints.description import AgentID, Part, UserCode, read_filter
 from rl_preproc.checkpoints.space_formats import read_space
@@ -37,7 +37,9 @@ class Pipeline:
 
     def __init__(self, folder: Location, trust: Trust | None) -> None:
         self._folder, self._trust = folder, trust
-        self._spaces, kwargs = decoding.load(folder, CTOR)["ctor_args_and_kwargs"]
+        saved = decoding.load(folder, CTOR)
+        audit.require_stock_class("connector pipeline", saved["class"], trust)
+        self._spaces, kwargs = saved["ctor_args_and_kwargs"]
         self.connectors = kwargs["connectors"]
 
     @cached_property

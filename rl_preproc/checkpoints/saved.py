@@ -15,6 +15,7 @@ from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.description import AgentID, Description, Part
 from rl_preproc.checkpoints.space_formats import read_space, space_as_dict
 from rl_preproc.errors import CheckpointError, OutputError, UnsupportedError
+from rl_preproc.spaces import leaves
 from rl_preproc.storage import Location
 
 FORMAT_VERSION = 1
@@ -46,12 +47,16 @@ def _encode(description: Description) -> tuple[dict[str, Any], bytes]:
     if any(isinstance(value, str | list) for value in (description.env_config or {}).values()):
         description = dataclasses.replace(description, env_config=None)
     content = {field.name: encode(getattr(description, field.name)) for field in dataclasses.fields(description)}
+    del content["unsaved_step"], content["float16_actions"]
     return content, safetensors.numpy.save(arrays)
 
 
 def fingerprint(description: Description) -> str:
     """A hash of all that a policy's files say: the same wherever they lie, and after `save`."""
     content, arrays = _encode(description)
+    # Feature folders that record the plain hash of such a policy hold actions that were unsquashed or rounded.
+    if any(leaf.space.dtype == np.float16 for leaf in leaves(description.action_space, "action")):
+        content["float16_actions"] = "as in RLlib"
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode() + arrays).hexdigest()
 
 

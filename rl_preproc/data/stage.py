@@ -109,7 +109,7 @@ class Stage:
         settings, rows = self.settings, len(table)
         obs = columns.read(table, settings.obs_column, program.observation_space, "obs", program)
         now, before = [obs], []
-        if "logp" in program.outputs:
+        if names.scoring(program.outputs):
             now.append(self._actions(table, program, names.LOGGED_ACTION))
         if program.needs_prev_action:
             before.append(self._actions(table, program, names.PREV_ACTION))

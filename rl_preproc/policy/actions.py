@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
+from rl_preproc.policy.distributions import AtBounds
 from rl_preproc.policy.parts import Tensors, rows
 from rl_preproc.policy.user_connectors import Glimpse, UserConnector, from_rows, to_rows
-from rl_preproc.spaces import leaves, unsquash
+from rl_preproc.spaces import Leaf, leaves, map_leaves, unsquash
+
+
+def with_sent_actions(policy: Description) -> Description:
+    """The policy with its actions in the types that the env receives: RLlib never rounds one to float16."""
+
+    def widened(leaf: Space) -> Space:
+        if isinstance(leaf, Box) and leaf.dtype == np.float16:
+            return Box(leaf.low.astype(np.float32), leaf.high.astype(np.float32))
+        return leaf
+
+    narrow = tuple(leaf.name for leaf in leaves(policy.action_space, "action") if leaf.space.dtype == np.float16)
+    if not narrow:
+        return policy
+    return replace(policy, action_space=map_leaves(policy.action_space, widened), float16_actions=narrow)
 
 
 class ActionSteps(torch.nn.Module):
     def __init__(self, policy: Description, module: Any) -> None:
         super().__init__()
         self.space = policy.action_space
-        self.names = [leaf.name for leaf in leaves(self.space, "action")]
-        self.scalers = torch.nn.ModuleList(_Scaler(leaf.space, policy) for leaf in leaves(self.space, "action"))
+        parts = leaves(self.space, "action")
+        self.names = [leaf.name for leaf in parts]
+        self.scalers = torch.nn.ModuleList(_Scaler(leaf, policy) for leaf in parts)
+        # Whether an env action tells the network's. RLlib sends a choice's index even where its space starts elsewhere.
+        shifted = any(np.any(getattr(leaf.space, "start", 0)) for leaf in parts)
+        self.can_be_undone = not policy.action_steps and not shifted
         self.connectors = []
         for part in policy.action_steps:
             if not part.code:
@@ -55,6 +75,14 @@ class ActionSteps(torch.nn.Module):
     def to_raw(self, logged: Tensors) -> Tensors:
         return {name: scaler.to_raw(logged[name]) for name, scaler in self._each()}
 
+    def at_bounds(self, logged: Tensors) -> dict[str, AtBounds]:
+        """For each leaf that is clipped, the values that lie on a bound. One beyond it cannot have been clipped."""
+        return {
+            name: AtBounds(logged[name] == scaler.low, logged[name] == scaler.high)
+            for name, scaler in self._each()
+            if scaler.clip
+        }
+
     def previous(self, logged: Tensors, own: Tensors, started: torch.Tensor) -> Tensors:
         """The raw form of the last action, and 0 on a first step.
 
@@ -73,12 +101,14 @@ class ActionSteps(torch.nn.Module):
 
 
 class _Scaler(torch.nn.Module):
-    def __init__(self, space: Any, policy: Description) -> None:
+    def __init__(self, leaf: Leaf, policy: Description) -> None:
         super().__init__()
+        space = leaf.space
         self.space, self.dtype = space, torch.from_numpy(np.empty(0, space.dtype)).dtype
         self.unsquash = self.clip = False
         if isinstance(space, Box):
-            self.unsquash = bool(policy.unsquash) and space.is_bounded()
+            # RLlib unsquashes only float32 and float64.
+            self.unsquash = bool(policy.unsquash) and space.is_bounded() and leaf.name not in policy.float16_actions
             self.clip = self.unsquash or policy.clip
             if self.unsquash and not self.dtype.is_floating_point:
                 raise UnsupportedError("Box actions of integers are not supported with normalize_actions.")

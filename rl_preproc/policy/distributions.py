@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium.spaces import Box, Space
@@ -13,6 +13,27 @@ from rl_preproc.policy.parts import Tensors
 from rl_preproc.spaces import categories, describe, leaves, unnest
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+# From this many standard deviations on, so many terms of a continued fraction beat float32's erf.
+_TAIL_START = 2.0
+_TAIL_TERMS = 24
+
+
+class AtBounds(NamedTuple):
+    """Masks of the values of an action that were clipped to their lower or their upper bound."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+def log_normal_cdf(z: torch.Tensor) -> torch.Tensor:
+    """torch.special.log_ndtr in operations that ONNX has."""
+    central = (0.5 + 0.5 * torch.erf(z.clamp(min=-_TAIL_START) / math.sqrt(2))).log()
+    # Laplace: the tail's mass is the density over x + 1 / (x + 2 / (x + 3 / ...)).
+    x = fraction = (-z).clamp(min=_TAIL_START)
+    for term in range(_TAIL_TERMS, 0, -1):
+        fraction = x + term / fraction
+    tail = -0.5 * x * x - _HALF_LOG_TAU - fraction.log()
+    return torch.where(z < -_TAIL_START, tail, central)
 
 
 class Categorical:
@@ -41,7 +62,7 @@ class Categorical:
         log_probs = self._log_probs(x).clamp(min=-1e30)  # A masked logit of -inf adds nothing.
         return -(log_probs.exp() * log_probs).sum(1)
 
-    def logp(self, x: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+    def logp(self, x: torch.Tensor, action: torch.Tensor, clipped: None = None) -> torch.Tensor:
         action = action.reshape(-1, len(self.sizes)).long()
         parts = self._parts(self._log_probs(x))
         return _join([part.gather(1, action[:, i : i + 1]) for i, part in enumerate(parts)]).sum(1)
@@ -67,9 +88,26 @@ class Gaussian:
     def entropy(self, x: torch.Tensor) -> torch.Tensor:
         return (self._log_std(x) + 0.5 + _HALF_LOG_TAU).sum(1)
 
-    def logp(self, x: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        z = (action.reshape(-1, self.size).float() - x[:, : self.size]) / self._log_std(x).exp()
-        return (-0.5 * z * z - self._log_std(x) - _HALF_LOG_TAU).sum(1)
+    def logp(self, x: torch.Tensor, action: torch.Tensor, clipped: AtBounds | None = None) -> torch.Tensor:
+        """The log density; for a value that was clipped, the log of the mass that clipping moves to its bound."""
+        action = action.reshape(-1, self.size).float()
+        normal, log_slope = self._unsquashed(action)
+        z = (normal - x[:, : self.size]) / self._log_std(x).exp()
+        density = -0.5 * z * z - self._log_std(x) - _HALF_LOG_TAU - log_slope
+        if clipped is None:
+            return density.sum(1)
+        low, high = self._reachable(action, AtBounds(*(mask.reshape(-1, self.size) for mask in clipped)))
+        mass = log_normal_cdf(torch.where(low, z, -z))
+        mass = torch.where(low & high, torch.zeros_like(mass), mass)  # Equal bounds leave only one action.
+        return torch.where(low | high, mass, density).sum(1)
+
+    def _unsquashed(self, action: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """The normal draw that gives this action, and the log of the slope between them."""
+        return action, 0.0
+
+    def _reachable(self, action: torch.Tensor, clipped: AtBounds) -> AtBounds:
+        """Those of the bounds that a draw can pass."""
+        return clipped
 
 
 class SquashedGaussian(Gaussian):
@@ -83,10 +121,14 @@ class SquashedGaussian(Gaussian):
     def sample(self, x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         return super().sample(x, noise).tanh()
 
-    def logp(self, x: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        y = action.reshape(-1, self.size).float().clamp(-1 + 1e-6, 1 - 1e-6)
+    def _unsquashed(self, action: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        y = action.clamp(-1 + 1e-6, 1 - 1e-6)
         up, down = (1 + y).log(), (1 - y).log()
-        return super().logp(x, (up - down) / 2) - (up + down).sum(1)
+        return (up - down) / 2, up + down
+
+    def _reachable(self, action: torch.Tensor, clipped: AtBounds) -> AtBounds:
+        # No mass lies beyond -1 or 1, so there RLlib's density just inside stands.
+        return AtBounds(clipped.low & (action > -1), clipped.high & (action < 1))
 
 
 class OldSquashedGaussian(SquashedGaussian):
@@ -129,8 +171,8 @@ class Distribution:
     def entropy(self, x: torch.Tensor) -> Any:
         return sum(head.entropy(part) for _, head, part in self._split(x))
 
-    def logp(self, x: torch.Tensor, action: Tensors) -> Any:
-        return sum(head.logp(part, action[name]) for name, head, part in self._split(x))
+    def logp(self, x: torch.Tensor, action: Tensors, clipped: dict[str, AtBounds]) -> Any:
+        return sum(head.logp(part, action[name], clipped.get(name)) for name, head, part in self._split(x))
 
 
 class UserDistribution:

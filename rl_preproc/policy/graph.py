@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import CheckpointError, UnsupportedError
 from rl_preproc.policy import names
-from rl_preproc.policy.actions import ActionSteps
+from rl_preproc.policy.actions import ActionSteps, with_sent_actions
 from rl_preproc.policy.networks import build_network
 from rl_preproc.policy.parts import Component, Memory, Tensors
 from rl_preproc.policy.steps import build_steps
@@ -28,7 +29,7 @@ class Graph(torch.nn.Module):
 
     def __init__(self, policy: Description) -> None:
         super().__init__()
-        self.policy = policy
+        self.policy = policy = with_sent_actions(policy)
         self.steps = build_steps(policy)
         self.processed_space = self.steps[-1].output_space if self.steps else policy.observation_space
         # Users' modules often swap their space for a part of it, so theirs proves nothing.
@@ -55,6 +56,10 @@ class Graph(torch.nn.Module):
     def offers(self) -> list[str]:
         distribution = self.network.distribution
         offered = {"action", "processed_obs", *self.network.offers, *(distribution.offers if distribution else ())}
+        if "q_values" in offered and isinstance(self.policy.action_space, Discrete):
+            offered.add("q_logged")
+        if not self.actions.can_be_undone:
+            offered -= set(names.SCORE_LOGGED_ACTION)
         return [name for name in names.OUTPUTS if name in offered]
 
     def for_one_episode(self) -> Graph | None:
@@ -92,7 +97,7 @@ class Graph(torch.nn.Module):
             )
         if self.needs_prev_reward:
             feed[names.PREV_REWARD] = rng.random(rows, np.float32)
-        if "logp" in outputs:
+        if names.scoring(outputs):
             feed |= examples(self.policy.action_space, names.LOGGED_ACTION, rows, rng)
         if "sampled_action" in outputs:
             feed[names.NOISE] = rng.uniform(0.01, 0.99, (rows, self.network.distribution.width)).astype(np.float32)
@@ -107,13 +112,16 @@ class Graph(torch.nn.Module):
     def forward(self, feed: Tensors, outputs: Collection[str]) -> Tensors:
         memory = self._recall(feed)
         obs = self._observe(feed, memory)
-        found = self.network(nest(self.processed_space, "obs", obs), memory, outputs)
+        seen = nest(self.processed_space, "obs", obs)
+        picks_q = "q_logged" in outputs and isinstance(self.policy.action_space, Discrete)
+        found = self.network(seen, memory, [*outputs, "q_values"] if picks_q else outputs)
         inputs, distribution = found.get("dist_inputs"), self.network.distribution
         raw = self.actions.finish(distribution.greedy(inputs) if distribution else found, inputs)
         action = self.actions.to_env(raw)
         if self.needs_prev_action:
             memory.next_state |= _renamed(action, "action", "prev_action") | _renamed(raw, "action", "raw_action")
 
+        logged = _renamed(feed, names.LOGGED_ACTION, "action")
         result: Tensors = {}
         for name in outputs:
             if name == "action":
@@ -124,8 +132,11 @@ class Graph(torch.nn.Module):
             elif name == "processed_obs":
                 result |= _renamed({key: x.float() for key, x in obs.items()}, "obs", name)
             elif name == "logp":
-                logged = _renamed(feed, names.LOGGED_ACTION, "action")
-                result[name] = distribution.logp(inputs, self.actions.to_raw(logged))
+                result[name] = distribution.logp(inputs, self.actions.to_raw(logged), self.actions.at_bounds(logged))
+            elif name == "q_logged" and picks_q:
+                result[name] = found["q_values"].gather(1, logged["action"].long()[:, None]).squeeze(1)
+            elif name == "q_logged":
+                result[name] = self.network.q_of(seen, self.actions.to_raw(logged)["action"].flatten(1).float())
             else:
                 result[name] = found[name] if name in found else getattr(distribution, name)(inputs)
         return result | _renamed(memory.next_state, "", names.STATE_OUT)

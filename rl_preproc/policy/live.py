@@ -24,7 +24,7 @@ def predict(
 ) -> dict[str, Any]:
     feed = read(program, program.observed, obs, "obs")
     rows = len(feed[program.observed[0].name])
-    if action is not None and set(program.outputs).isdisjoint(("logp", "q_logged")):
+    if action is not None and not names.scoring(program.outputs):
         raise InputError(
             f"action was passed, but none of {list(program.outputs)} depends on it. Ask for 'q_logged', the critic's "
             "Q of that action, or for 'logp'; or leave it out."
@@ -37,9 +37,9 @@ def predict(
         if names.NOISE in program.inputs:
             keys = hash_rows([np.arange(rows), *feed.values()], rows, secrets.randbits(64) if seed is None else seed)
             feed[names.NOISE] = uniform(keys, program.inputs[names.NOISE].shape[0])
-        if "logp" in program.outputs:
+        if output := names.scoring(program.outputs):
             if action is None:
-                raise InputError("the output 'logp' needs the actions to score; pass action=...")
+                raise InputError(f"the output {output!r} needs the actions to score; pass action=...")
             feed |= read(program, leaves(program.action_space, names.LOGGED_ACTION), action, "action")
         if program.initial_state:
             feed |= _memory(program, rows, state, prev_action, prev_reward)

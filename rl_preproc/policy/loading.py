@@ -14,7 +14,7 @@ from rl_preproc.checkpoints.description import AgentID, Description, Part, Reade
 from rl_preproc.checkpoints.formats import open_source
 from rl_preproc.checkpoints.saved import SavedReader
 from rl_preproc.checkpoints.trusted import Trust
-from rl_preproc.errors import CheckpointError, InputError
+from rl_preproc.errors import CheckpointError, InputError, UnsupportedError
 from rl_preproc.policy.selection import select
 from rl_preproc.spaces import children, describe, leaves, order_is_open
 
@@ -54,6 +54,7 @@ class Loading:
             if isinstance(reader, SavedReader):
                 return policy
             self._check_filter(policy)
+            self._check_unsaved_step(policy)
             if policy.unsquash is None:
                 self._check_lone_module(policy)
             steps = [self._with_order(part, policy.observation_space) for part in policy.observation_steps]
@@ -65,6 +66,14 @@ class Loading:
                 "the MeanStdFilter was saved with no samples, so the policy would not act as it did in training. "
                 "RLlib does this when it fails to merge remote runners' filters; put the filter first among the "
                 "connectors and train again. To use it anyway, pass accept_empty_filter=True (--accept-empty-filter)."
+            )
+
+    def _check_unsaved_step(self, policy: Description) -> None:
+        if policy.unsaved_step and not self.skip_connectors:
+            raise UnsupportedError(
+                f"this policy was trained offline through its {policy.unsaved_step}, which RLlib does not save, so "
+                "the network may expect other observations than the raw ones. If that step leaves observations "
+                "alone, or yours have been through it, pass skip_connectors=True (--skip-connectors)."
             )
 
     def _check_lone_module(self, policy: Description) -> None:

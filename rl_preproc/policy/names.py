@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rl_preproc.errors import InputError
 
@@ -15,9 +15,12 @@ OUTPUTS = (
     "logp",
     "value",
     "q_values",
+    "q_logged",
     "embedding",
     "processed_obs",
 )
+# The outputs that take the logged action as an input.
+SCORE_LOGGED_ACTION = ("logp", "q_logged")
 
 LOGGED_ACTION = "logged_action"
 NOISE = "noise"
@@ -26,6 +29,11 @@ STATE_IN = "state_in."
 STATE_OUT = "state_out."
 # The state holds the policy's own last action, which a caller who took another overwrites.
 PREV_ACTION = STATE_IN + "prev_action"
+
+
+def scoring(outputs: Collection[str]) -> str | None:
+    """The first of these outputs that needs the logged action, if any does."""
+    return next((name for name in SCORE_LOGGED_ACTION if name in outputs), None)
 
 
 def checked(outputs: str | Sequence[str], offered: Sequence[str]) -> tuple[str, ...]:

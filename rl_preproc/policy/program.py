@@ -65,8 +65,8 @@ class Program:
         if self.initial_state:
             reason = "this policy has memory, so it needs episode_column and step_column to order the rows"
             required = {"episode_column": reason, "step_column": reason}
-        if "logp" in self.outputs:
-            required["action_column"] = "the output 'logp' scores the logged action"
+        if output := names.scoring(self.outputs):
+            required["action_column"] = f"the output {output!r} scores the logged action"
         if self.needs_prev_action:
             required["action_column"] = "this policy reads the previous action"
         if self.needs_prev_reward:

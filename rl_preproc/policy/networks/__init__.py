@@ -33,6 +33,10 @@ class Network(Component):
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
         raise NotImplementedError
 
+    def q_of(self, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        """The critic's Q for flat, raw Box actions, one number a row. Needed where `offers` has "q_logged"."""
+        raise NotImplementedError
+
 
 def build_network(policy: Description) -> Network:
     cls = class_for(policy.network, __name__, "network")

@@ -37,7 +37,7 @@ class DDPG(OldStackNetwork):
             model.policy_model.add_module("action_out_squashed", _Squash(actions))
         for q in ("q", "twin_q")[: 1 + self.settings["twin_q"]]:
             model.add_module(f"{q}_model", self._layers("critic", f"{q}_hidden_", f"{q}_out", observed + actions, 1))
-        self.offers = {"dist_inputs", "q_values"}
+        self.offers = {"dist_inputs", "q_values", "q_logged"}
         return model
 
     def _layers(self, role: str, hidden: str, last: str, width: int, outputs: int) -> torch.nn.Sequential:
@@ -56,5 +56,8 @@ class DDPG(OldStackNetwork):
         action = self.module.model.policy_model(obs)
         result = {"dist_inputs": action, "action": action}
         if "q_values" in wanted:
-            result["q_values"] = self.module.model.q_model(torch.cat([obs, action], 1))
+            result["q_values"] = self.q_of(obs, action)[:, None]
         return result
+
+    def q_of(self, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return self.module.model.q_model(torch.cat([obs.float().flatten(1), action], 1)).squeeze(1)

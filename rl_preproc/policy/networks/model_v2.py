@@ -58,6 +58,10 @@ class OldStackNetwork(Network):
     def build(self) -> Any:
         raise NotImplementedError
 
+    def tempered(self, logits: torch.Tensor) -> torch.Tensor:
+        """RLlib divides the logits by a temperature in place, so it also records them divided."""
+        return logits / self.settings["temperature"] if "temperature" in self.settings else logits
+
     def from_catalog(self, outputs: int | None, **kwargs: Any) -> Any:
         return ModelCatalog.get_model_v2(self.space, self.action_space, outputs, self.config, "torch", **kwargs)
 
@@ -101,7 +105,7 @@ class OldActorCritic(OldStackNetwork):
             batch["prev_rewards"] = reward.sign() if limit is True else reward.clamp(-limit, limit) if limit else reward
         logits, state = self.module.model(batch, state, lengths)
         memory.next_state |= dict(zip(self.initial_state(), state))
-        result = {"dist_inputs": logits}
+        result = {"dist_inputs": self.tempered(logits)}
         if self.seen:
             result["embedding"] = self.seen.pop().flatten(1)
         if "value" in wanted:
@@ -134,7 +138,7 @@ class OldDQN(OldStackNetwork):
         from ray.rllib.algorithms.dqn.dqn_torch_policy import compute_q_values
 
         q = compute_q_values(SimpleNamespace(config=self.settings), self.module.model, {"obs": obs})[0]
-        return {"dist_inputs": q, "q_values": q}
+        return {"dist_inputs": self.tempered(q), "q_values": q}
 
 
 class OldSAC(OldStackNetwork):
@@ -158,4 +162,4 @@ class OldSAC(OldStackNetwork):
 
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
         features, _ = self.module.model({"obs": obs}, [], None)
-        return {"dist_inputs": self.module.model.get_action_model_outputs(features)[0]}
+        return {"dist_inputs": self.tempered(self.module.model.get_action_model_outputs(features)[0])}

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+import torch
 from gymnasium.spaces import Box
 from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
 
@@ -36,7 +37,7 @@ class SAC(RLModuleNetwork):
             self.build(self.module_class, policy, inference_only=True)
         load_weights(self.module, policy.weights, unused=("target_",) if has_critic else ("target_", "qf", "vf"))
         self.distribution = Distribution(policy.action_space, SquashedGaussian)
-        self.offers = {"dist_inputs", "embedding"} | ({"q_values"} if has_critic else set())
+        self.offers = {"dist_inputs", "embedding"} | ({"q_values", "q_logged"} if has_critic else set())
 
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
         embedding = self.encode(self.module.pi_encoder, obs, memory)
@@ -47,3 +48,6 @@ class SAC(RLModuleNetwork):
                 batch["actions"] = self.distribution.greedy(result["dist_inputs"])["action"].clamp(-1, 1)
             result["q_values"] = self.module.compute_q_values(batch, squeeze=False)
         return result
+
+    def q_of(self, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return self.module.compute_q_values({"obs": obs.float(), "actions": action}, squeeze=False).squeeze(1)

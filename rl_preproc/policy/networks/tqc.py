@@ -3,6 +3,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.policy.distributions import Distribution, SquashedGaussian
@@ -25,12 +27,15 @@ class TQC(RLModuleNetwork):
         self.build(DefaultTQCTorchRLModule, policy)
         load_weights(self.module, policy.weights, unused=("target_",))
         self.distribution = Distribution(policy.action_space, SquashedGaussian)
-        self.offers = {"dist_inputs", "embedding"} | (set() if self.module.inference_only else {"q_values"})
+        self.offers = {"dist_inputs", "embedding"} | (set() if self.module.inference_only else {"q_values", "q_logged"})
 
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
         embedding = self.encode(self.module.pi_encoder, obs, memory)
         result = {"embedding": embedding, "dist_inputs": self.module.pi(embedding)}
         if "q_values" in wanted:
             action = self.distribution.greedy(result["dist_inputs"])["action"].clamp(-1, 1)
-            result["q_values"] = self.module.compute_q_values({"obs": obs.float(), "actions": action})[:, None]
+            result["q_values"] = self.q_of(obs, action)[:, None]
         return result
+
+    def q_of(self, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return self.module.compute_q_values({"obs": obs.float(), "actions": action})

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import torch
 import tree
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
 
@@ -36,11 +37,23 @@ class UserModule(RLModuleNetwork):
         # The first run shows which of the others the module really returns.
         self.offers = {"dist_inputs", "embedding", "q_values"} | ({"value"} if has_critic else set())
 
-    def _distribution(self) -> Any:
+    def _distribution(self, greedy_inputs: torch.Tensor, batch: dict[str, Any]) -> Distribution | UserDistribution:
         cls = self.module.get_inference_action_dist_cls()
-        if cls.__module__.startswith("ray.") and cls.__name__ in (*_BOX, "TorchCategorical"):
+        is_rllibs = cls.__module__.startswith("ray.") and cls.__name__ in (*_BOX, "TorchCategorical")
+        if is_rllibs and self._explores_with(cls, greedy_inputs, batch):
             return Distribution(self.action_space, _BOX.get(cls.__name__, Gaussian))
         return UserDistribution(self.action_space, cls)
+
+    def _explores_with(self, cls: type, greedy_inputs: torch.Tensor, batch: dict[str, Any]) -> bool:
+        """Whether RLlib's samples came from the distribution whose mode is the greedy action."""
+        try:
+            with torch.random.fork_rng(devices=[]):
+                saw = self.module.forward_exploration(batch)
+            exploring = self.module.get_exploration_action_dist_cls()
+        except Exception:  # A module that was written only to act greedily has no other distribution.
+            return True
+        inputs = saw.get("action_dist_inputs")
+        return exploring is cls and inputs is not None and torch.allclose(inputs, greedy_inputs, atol=1e-6)
 
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
         def batch() -> dict[str, Any]:  # A new one for each call, since modules take theirs apart.
@@ -58,6 +71,6 @@ class UserModule(RLModuleNetwork):
         elif "dist_inputs" not in result:
             raise UnsupportedError(f"{self.label} returns {list(saw)}; expected actions or action_dist_inputs.")
         elif self.distribution is None:
-            self.distribution = self._distribution()
+            self.distribution = self._distribution(saw["action_dist_inputs"], batch())
         self.offers &= {*result, "value"}
         return result
