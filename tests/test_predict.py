@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 import subprocess
 import sys
@@ -180,3 +181,21 @@ def test_a_gpu_matches_rllib_and_leaves_torchs_settings(case, name):
     pre = PolicyPreprocessor(case(name).path, outputs=["action", "dist_inputs", "value"], device="cuda", **LOGGED)
     assert_matches(pre.transform_batch(case(name).golden))
     assert torch.backends.cudnn.allow_tf32 == before
+
+
+@pytest.mark.parametrize("name", ["box", "options", "dqn", "sac", "sac_discrete", "old_dqn"])
+def test_values_near_the_limit_of_float32_never_give_an_action_from_nan(case, name):
+    description = Policy.from_checkpoint(case(name).path).description
+    policy = Policy(dataclasses.replace(description, weights={k: 4 * w for k, w in description.weights.items()}))
+    scores = "q_values" if name == "dqn" else "dist_inputs"
+    obs = np.random.default_rng(0).choice([-3.4e38, 0, 3.4e38], (200, 4))
+    found = PolicyPreprocessor(policy, outputs=["action", scores], on_bad_rows="null").transform_batch({"obs": obs})
+    bad = np.isnan(found["policy_action"].reshape(200, -1)).any(1)
+    assert not np.isnan(found[f"policy_{scores}"][~bad]).any() and not bad[~obs.any(1)].any()
+    assert np.isfinite(policy.predict(obs[~bad])["action"]).all()
+    assert bad.any() or name != "options"
+    for row in obs[bad][:5]:
+        with pytest.raises(InputError, match="near float32's limit"):
+            policy.predict([row])
+        with pytest.raises(InputError, match="near float32's limit"):
+            PolicyPreprocessor(policy).transform_batch({"obs": [row]})

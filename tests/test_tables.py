@@ -184,7 +184,7 @@ def test_agents_are_routed_by_a_dict_and_stored_with_it(case, tmp_path):
 )
 def test_long_episodes_run_along_time_as_they_do_step_by_step(case, name, outputs):
     policy, rng = Policy.from_checkpoint(case(name).path), np.random.default_rng(0)
-    outputs = outputs or [output for output in policy.available_outputs if output not in ("action", "logp")]
+    outputs = outputs or [output for output in policy.available_outputs if output not in ("action", "logp", "q_logged")]
     pre = PolicyPreprocessor(policy, outputs=outputs, episode_column="episode", step_column="t")
     program = pre.broadcast.value.programs[None]
     lengths = [program.tile + 50, 40, *rng.integers(1, 9, 60)]

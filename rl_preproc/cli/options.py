@@ -68,7 +68,7 @@ loading = stacked(
         help="Replace a moved class.",
     ),
     click.option("--accept-empty-filter", is_flag=True, help="Accept a filter that was saved with no samples."),
-    click.option("--skip-connectors", is_flag=True, help="Accept a module saved without its algorithm."),
+    click.option("--skip-connectors", is_flag=True, help="Accept a policy whose connectors were not saved."),
     click.option("--dict-order", type=click.Choice(["sorted", "space"]), help="Of an old-stack Dict, if unsorted."),
     click.option(
         "--normalize-actions/--no-normalize-actions", default=None, help="For a module saved without its algorithm."

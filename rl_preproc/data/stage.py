@@ -17,6 +17,7 @@ from rl_preproc.policy import names
 from rl_preproc.policy.noise import hash_rows, uniform
 from rl_preproc.policy.policy import Policy
 from rl_preproc.policy.program import Program
+from rl_preproc.policy.values import NOT_FINITE
 from rl_preproc.spaces import Arrays, unbounded, unsquash
 
 # Multiplications in a task of a few tenths of a second: long beside Ray's overhead, short enough to share out.
@@ -123,20 +124,34 @@ class Stage:
         for reading in now if strict else ():
             reading.refuse()
         if not program.initial_state or not rows:
-            return self._encode(program, program.run(feed, rows), bad if bad.any() else None)
+            result = program.run(feed, rows)
+            bad |= self._overflowed(result)
+            return self._encode(program, result, bad if bad.any() else None)
 
         episodes = Episodes(table, str(settings.episode_column), str(settings.step_column))
         for reading in before if strict else ():
             reading.refuse(among=~episodes.is_last())  # Nothing reads a last step's action or reward.
         logged, bad_later = _merged(before, rows)
+        result = episodes.run(program, feed, logged)
+        bad |= self._overflowed(result)
         bad = episodes.spoiled(bad, bad_later) if bad.any() or bad_later.any() else bad
-        return self._encode(program, episodes.run(program, feed, logged), bad if bad.any() else None)
+        return self._encode(program, result, bad if bad.any() else None)
+
+    def _overflowed(self, result: Arrays) -> np.ndarray:
+        rows = ~result[names.FINITE]
+        if self.settings.on_bad_rows == "error" and rows.any():
+            raise InputError(f"a row of {self.settings.obs_columns} {NOT_FINITE}, or pass on_bad_rows='null'.")
+        return rows
 
     def _actions(self, table: pa.Table, program: Program, name: str) -> columns.Reading:
         reading = columns.read(table, str(self.settings.action_column), program.action_space, name, program)
         for leaf, (low, high) in program.unsquashed.items() if self.settings.raw_actions else ():
             key = name + leaf.removeprefix("action")
-            reading.values[key] = unsquash(reading.values[key], low, high)
+            action = unsquash(reading.values[key], low, high)
+            # A raw action was not clipped, so one that rounds onto a bound must not stand for the mass beyond it.
+            outward = np.nextafter(action, np.where(action == low, -np.inf, np.inf).astype(action.dtype))
+            on_bound = ((action == low) | (action == high)) & (name == names.LOGGED_ACTION)
+            reading.values[key] = np.where(on_bound, outward, action)
         return reading
 
 

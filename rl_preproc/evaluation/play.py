@@ -57,7 +57,7 @@ class _Actor:
         feed |= {name: x[seats] for name, x in self.state.items()}
         if program.needs_prev_reward:
             feed[names.PREV_REWARD] = np.array([self.reward[seat] for seat in seats], np.float32)
-        found = program.run(feed, len(seats))
+        found = live.run(program, feed, len(seats))
         for name, x in program.carry(found).items():
             self.state[name][seats] = x
         if "action" in found:

@@ -28,10 +28,10 @@ _TILE_VALUES = 2**17
 def compile_program(graph: Graph, outputs: tuple[str, ...], device: str) -> Program:
     feed = graph.example(1, outputs, precise=True)
     result, cost, width = _measure(graph, feed, outputs)
-    runner: Runner = TorchRunner(graph, outputs, device)
+    runner: Runner = TorchRunner(graph, (*outputs, names.FINITE), device)
     if device == "cpu":
         try:
-            runner = OnnxRunner(to_onnx(graph, outputs, precise=True))
+            runner = OnnxRunner(to_onnx(graph, (*outputs, names.FINITE), precise=True))
         except UnsupportedError as error:
             if not graph.policy.user_code:
                 warnings.warn(f"{error} It runs in torch instead, which is slower.", stacklevel=5)
@@ -57,7 +57,7 @@ def compile_for_one_episode(graph: Graph, outputs: tuple[str, ...]) -> Runner | 
     """A runner whose rows are successive steps, where the policy allows one."""
     with contextlib.suppress(UnsupportedError):
         if episode := graph.for_one_episode():
-            return OnnxRunner(to_onnx(episode, outputs, precise=True))
+            return OnnxRunner(to_onnx(episode, (*outputs, names.FINITE), precise=True))
     return None
 
 

@@ -129,6 +129,12 @@ class Graph(torch.nn.Module):
             elif name == "sampled_action":
                 drawn = self.actions.finish(distribution.sample(inputs, feed[names.NOISE]), inputs)
                 result |= _renamed(self.actions.to_env(drawn), "action", name)
+            elif name == names.FINITE:
+                # The largest of several NaNs is still an action, so the scores behind an action are checked too.
+                scores = found.get("q_values") if inputs is None else inputs
+                chooses = "action" in outputs or "sampled_action" in outputs
+                behind = [scores] if chooses and scores is not None else []
+                result[name] = _is_finite([*result.values(), *behind])
             elif name == "processed_obs":
                 result |= _renamed({key: x.float() for key, x in obs.items()}, "obs", name)
             elif name == "logp":
@@ -163,6 +169,13 @@ class Graph(torch.nn.Module):
         for step in self.steps:
             step.remember(stored, memory, space)
         return obs
+
+
+def _is_finite(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Whether each row is free of NaN and of positive infinity. A masked logit may be negative infinity."""
+    floats = [x for x in tensors if x.is_floating_point()] or [tensors[0].float()]
+    sums = [x.flatten(1).sum(1) if x.dim() > 1 else x for x in floats]
+    return sum(sums[1:], sums[0]) < torch.inf
 
 
 def _renamed(values: Tensors, old: str, new: str) -> Tensors:

@@ -12,7 +12,7 @@ from rl_preproc.errors import InputError
 from rl_preproc.policy import names
 from rl_preproc.policy.noise import hash_rows, uniform
 from rl_preproc.policy.program import Program
-from rl_preproc.policy.values import as_array, conform, expectation
+from rl_preproc.policy.values import NOT_FINITE, as_array, conform, expectation
 from rl_preproc.spaces import Arrays, Leaf, describe, leaves, nest, pick, unbounded
 
 NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
@@ -46,13 +46,20 @@ def predict(
         for name, values in feed.items():
             if len(values) != rows:
                 raise InputError(f"{name} has {len(values)} rows, but the observations have {rows}.")
-    found = program.run(feed, rows)
+    found = run(program, feed, rows)
     result = {
         name: found[name] if name in found else nest(space, name, found) for name, space in program.outputs.items()
     }
     if program.initial_state:
         result["state"] = {key: found[names.STATE_OUT + key] for key in program.initial_state}
     return result
+
+
+def run(program: Program, feed: Arrays, rows: int) -> Arrays:
+    found = program.run(feed, rows)
+    if np.count_nonzero(finite := found.pop(names.FINITE)) < rows:
+        raise InputError(f"row {finite.argmin()} {NOT_FINITE}.")
+    return found
 
 
 def _refuse_history(state: Any, prev_action: Any, prev_reward: Any) -> None:

@@ -24,6 +24,7 @@ SCORE_LOGGED_ACTION = ("logp", "q_logged")
 
 LOGGED_ACTION = "logged_action"
 NOISE = "noise"
+FINITE = "finite"  # An output of every program: whether the row got through the network without overflow.
 PREV_REWARD = "prev_reward"
 STATE_IN = "state_in."
 STATE_OUT = "state_out."

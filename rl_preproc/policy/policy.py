@@ -81,7 +81,8 @@ class Policy:
             device: "cpu" or "cuda".
             classes: Replacements for classes that have moved, by their saved name. Needs `trust_code`.
             accept_empty_filter: Accept a MeanStdFilter that was saved with no samples.
-            skip_connectors: Accept a module saved without its algorithm, whose observations may need a filter.
+            skip_connectors: Accept a module saved without its algorithm, whose observations may need a filter,
+                or a policy trained offline through a learner step that RLlib did not save.
             normalize_actions: RLlib's setting of that name, for such a module with Box actions.
             dict_order: How the old stack flattened a Dict with unsorted keys: "sorted" if the env gave plain
                 dicts, "space" if it gave OrderedDicts.

@@ -84,7 +84,8 @@ class Program:
     def empty(self, rows: int) -> Arrays:
         """Room for every output."""
         parts = [leaf for name, space in self.outputs.items() for leaf in leaves(space, name)]
-        return {leaf.name: np.zeros((rows, *leaf.space.shape), leaf.space.dtype) for leaf in parts}
+        room = {leaf.name: np.zeros((rows, *leaf.space.shape), leaf.space.dtype) for leaf in parts}
+        return room | {names.FINITE: np.zeros(rows, bool)}
 
     def run(self, feed: Arrays, rows: int) -> Arrays:
         """One step for each row, a tile at a time."""

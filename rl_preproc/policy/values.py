@@ -11,6 +11,7 @@ from gymnasium.spaces import MultiBinary
 from rl_preproc.errors import InputError
 from rl_preproc.spaces import categories, describe, fits_shape
 
+NOT_FINITE = "makes the network give NaN or infinity, as values near float32's limit do. Mend or clip its values"
 _PLAIN_TYPES = frozenset({np.ndarray, int, float, bool, np.float32, np.float64, np.int64})
 
 
