@@ -75,7 +75,7 @@ def test_flattening(space):
 
 
 @given(
-    boxes | shapes.map(lambda shape: Box(-99, 99, shape, np.int32)),
+    boxes | st.builds(lambda shape, dtype: Box(-99, 99, shape, dtype), shapes, st.sampled_from([np.int32, np.float16])),
     st.booleans(),
     st.booleans(),
     st.sampled_from([1, 10]),

@@ -52,5 +52,7 @@ class _Scaler(torch.nn.Module):
         x = (x.float() if self.dtype.is_floating_point else x) * self.scale
         if self.clip:
             x = x.clamp(-self.clip, self.clip)
-        # RLlib casts back to the observation's type, which truncates integers.
+        # RLlib casts back to the observation's type, which rounds float16 and truncates integers.
+        if self.dtype == torch.float16:
+            return x.half().float()
         return x if self.dtype.is_floating_point else x.long().to(self.dtype)
