@@ -4,16 +4,69 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import pyarrow as pa
 from pyarrow import fs as pafs
 
 from rl_preproc.errors import InputError, OutputError
+
+_USER_INFO = re.compile(r"(?<=://)[^\s/]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
+# Path("s3://bucket") keeps one slash. A Windows drive has a single letter.
+_COLLAPSED_URI = re.compile(r"([a-z][a-z0-9+]+):[/\\](?![/\\])")
+# A parser takes the start of such a password for a port, and its end for the path.
+_UNESCAPED_PASSWORD = re.compile(r"(?!hdfs|viewfs)[^:]+://[^/@]*:\d*[/?#][^@=]*@")
+
+
+@contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """Take user info and queries out of the URLs that a filesystem's error quotes, as Azure's do."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        # In place, so that the error is safe wherever it is chained.
+        error.args = tuple(_without_secrets(x) if isinstance(x, str) else x for x in error.args)
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = _without_secrets(error.strerror)
+        raise
+
+
+def _without_secrets(message: str) -> str:
+    return _QUERY.sub(r"\1", _USER_INFO.sub("", message))
+
+
+def _open_uri(uri: str) -> tuple[pafs.FileSystem, str]:
+    scheme, _, rest = uri.partition("://")
+    # A password that was not escaped may hold any character, and a query may hold an @.
+    user_info = re.split(r"\?\w+=", rest)[0].rpartition("@")[0]
+    address, _, query = rest.removeprefix(f"{user_info}@").partition("?")
+    shown = f"{scheme}://{address}"
+    if _UNESCAPED_PASSWORD.match(uri):
+        raise InputError(f"the password in the URI {shown} has a /, ? or #. Write them as %2F, %3F and %23.")
+    try:
+        fs, path = pafs.FileSystem.from_uri(uri)
+    except (ValueError, OSError, ImportError) as error:
+        reason = re.sub(r" at character .*", "", str(error).replace(uri, shown))
+    else:
+        if "://" in path and (user_info or query):  # fsspec's HTTP paths, which every message would repeat.
+            raise InputError(f"the URI {shown} has user info or a query that cannot be kept secret. Download it first.")
+        return fs, path
+    # Raised out here, since an exception that is being handled stays attached, with the whole URI in it.
+    secrets = [*user_info.split(":"), *(pair.split("=", 1)[-1] for pair in query.split("&"))]
+    for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
+        reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", reason)
+    raise InputError(
+        f"cannot open the URI {shown}: {reason.rstrip('.')}. Expected s3://, gs://, abfs://, hdfs:// or file://, "
+        "with special characters percent-encoded."
+    )
 
 
 @dataclass(frozen=True)
@@ -31,12 +84,14 @@ class Location:
         if isinstance(source, os.PathLike) and not hasattr(source, "filesystem"):
             source = os.fspath(source)
         if isinstance(source, str) and "://" in source:
-            try:
-                fs, path = pafs.FileSystem.from_uri(source)
-            except (ValueError, OSError) as error:
-                raise InputError(f"cannot open the URI {source.partition('?')[0]}: {error}") from error
-            return cls(fs, path.rstrip("/"))
+            fs, inner_path = _open_uri(source)
+            return cls(fs, inner_path.rstrip("/"))
         if isinstance(source, str):
+            if collapsed := _COLLAPSED_URI.match(source):
+                raise InputError(
+                    f"a path starts with {collapsed[0]}, like a URI that has lost a slash. Pass a URI as text that "
+                    f"starts with {collapsed[1]}://, and not as a pathlib.Path."
+                )
             local = Path(source).expanduser()
             # A linked file keeps its own name, which tells its format.
             local = local.parent.resolve() / local.name if local.is_file() else local.resolve()
@@ -72,6 +127,15 @@ class Location:
     def is_local(self) -> bool:
         return isinstance(self.fs, pafs.LocalFileSystem)
 
+    def holds(self, other: Location) -> bool:
+        """Whether `other` is this location or lies below it, by whatever links."""
+        if self.is_local != other.is_local:
+            return False
+        if self.is_local:
+            return Path(other.path).resolve().is_relative_to(Path(self.path).resolve())
+        return f"{other.path}/".startswith(f"{self.path}/")
+
+    @hiding_secrets()
     def info(self) -> pafs.FileInfo:
         return self.fs.get_file_info(self.path)
 
@@ -81,6 +145,7 @@ class Location:
     def is_dir(self) -> bool:
         return bool(self.info().type == pafs.FileType.Directory)
 
+    @hiding_secrets()
     def entries(self, recursive: bool = False) -> list[pafs.FileInfo]:
         """What the folder holds, sorted by path; nothing if it does not exist."""
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
@@ -89,9 +154,16 @@ class Location:
     def folders(self) -> list[Location]:
         return [self / e.base_name for e in self.entries() if e.type == pafs.FileType.Directory]
 
+    @hiding_secrets()
     def read(self) -> bytes:
         with self.fs.open_input_stream(self.path, compression=None) as stream:
             return stream.read()
+
+    @contextmanager
+    def open(self) -> Iterator[pa.NativeFile]:
+        """The file, for reading at any position."""
+        with hiding_secrets(), self.fs.open_input_file(self.path) as stream:
+            yield stream
 
     def free_for(self, ending: str) -> Location:
         """This location, unless a file of another kind lies there, as after swapping two arguments."""
@@ -106,7 +178,7 @@ class Location:
         try:
             self.parent.mkdir()
             try:
-                with self.fs.open_output_stream(draft.path, compression=None) as stream:
+                with hiding_secrets(), self.fs.open_output_stream(draft.path, compression=None) as stream:
                     yield stream
                 draft.move_to(self)
             finally:
@@ -118,12 +190,15 @@ class Location:
         with self.replacing() as stream:
             stream.write(content)
 
+    @hiding_secrets()
     def mkdir(self) -> None:
         self.fs.create_dir(self.path, recursive=True)
 
+    @hiding_secrets()
     def move_to(self, target: Location) -> None:
         self.fs.move(self.path, target.path)
 
+    @hiding_secrets()
     def delete(self) -> None:
         """Remove the file or the whole folder, if it is there."""
         if self.is_dir():
