@@ -162,8 +162,6 @@ def test_parquet_keeps_folder_columns_and_sheds_rays_types(features, policy):
             **files,
             "_SUCCESS": b"",
             "README.md": b"hello",
-            "done/_manifest.json": "{}",
-            "done/a.parquet": pa.table({"obs": OBS}),
         }
     )
     assert_values(table, policy)
@@ -217,7 +215,7 @@ def test_vectors_that_may_be_null_are_lists_which_every_pyarrow_reads(features):
 
 @pytest.mark.parametrize(
     "files",
-    [{"x.csv": "obs\n"}, {"x.csv": ""}, {"x.jsonl": "\n"}, {"x.parquet": pa.table({"obs": OBS})[:0]}, {".keep": ""}],
+    [{"x.csv": "obs\n"}, {"x.csv": ""}, {"x.jsonl": "\n"}, {"x.parquet": pa.table({"obs": OBS})[:0]}],
 )
 def test_empty_input_gives_an_empty_table_with_the_outputs_types(features, files):
     table = features(files, outputs=["action", "dist_inputs"])

@@ -42,6 +42,12 @@ def _column(name: str, text: str) -> Any:
 @click.option("--encoding", default="utf-8", show_default=True, help="Of CSV and JSON Lines.")
 @click.option("--delimiter", help="Of CSV.  [default: from the header]")
 @click.option("--decimal", type=click.Choice([".", ","]), help="Of CSV.  [default: from the numbers]")
+@click.option(
+    "--quoting",
+    type=click.Choice(["none", "strict"]),
+    help="Of CSV: quotes are ordinary characters, or each pair is meant.  [default: refuse stray ones]",
+)
+@click.option("--recording/--no-recording", default=None, help="RLlib wrote the input.  [default: from the columns]")
 @click.option("--raw-recording", is_flag=True, help="The RLlib recording was made without a filter.")
 @click.option("--address", help="A Ray cluster.  [default: RAY_ADDRESS, or a local Ray]")
 @options.device

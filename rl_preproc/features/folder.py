@@ -8,10 +8,13 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pydantic
 
 from rl_preproc.errors import OutputError
@@ -20,7 +23,7 @@ from rl_preproc.storage import Location
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
 # Not Parquet despite its name, so that every reader of an unfinished folder fails.
-_BARRIER = "UNFINISHED.parquet"
+BARRIER = "UNFINISHED.parquet"
 _BARRIER_TEXT = b"This folder is not finished. Run the same rl-preproc command again to finish it.\n"
 STAGING = "_unfinished"
 
@@ -43,6 +46,20 @@ class Manifest(Job):
     bad_rows: int
     columns: list[str]
     parts: dict[str, int]  # File names and sizes.
+
+
+@dataclass(frozen=True)
+class Part:
+    file: Location
+    rows: int
+
+
+def _whole_part(file: Location) -> Part | None:
+    with file.open() as stream:
+        try:
+            return Part(file, pq.read_metadata(stream).num_rows)
+        except (pa.ArrowInvalid, OSError):  # A garbled footer is an OSError.
+            return None
 
 
 class Folder:
@@ -68,7 +85,8 @@ class Folder:
     def _difference(self, manifest: Manifest) -> str | None:
         if manifest.policy_fingerprint != self.job.policy_fingerprint:
             return "a different policy"
-        for name, value in self.job.settings.items():
+        for name in self.job.settings | manifest.settings:
+            value = self.job.settings.get(name)
             if manifest.settings.get(name) != value:
                 return f"different settings ({name} was {manifest.settings.get(name)!r}, and is now {value!r})"
         if manifest.inputs != self.job.inputs:
@@ -86,10 +104,10 @@ class Folder:
             raise OutputError(f"the output {self.root} is a file; pass a folder.")
         manifest, names = self._manifest(), self._names()
         different = manifest and self._difference(manifest)
-        if manifest and not different and _BARRIER not in names and manifest.parts.items() <= names.items():
+        if manifest and not different and BARRIER not in names and manifest.parts.items() <= names.items():
             return manifest
         jobs = "|".join([self.id, *(re.escape(rival.name) for rival in self._rivals())])
-        own = {MANIFEST, _BARRIER, STAGING, *(manifest.parts if manifest else ())}
+        own = {MANIFEST, BARRIER, STAGING, *(manifest.parts if manifest else ())}
         foreign = [
             name for name in names if name not in own and name[0] != "." and not re.match(f"part-({jobs})-", name)
         ]
@@ -138,11 +156,12 @@ class Folder:
             self.staging.delete()
         self.root.mkdir()
         if self._manifest() is None:
-            (self.root / _BARRIER).replace(_BARRIER_TEXT)
+            (self.root / BARRIER).replace(_BARRIER_TEXT)
         self.claim.replace(digest)
-        for rival in self._rivals() if self.overwrite else ():
-            self._remove_parts(rival.name)
-            rival.delete()
+        if self.overwrite:
+            for rival in self._rivals():
+                self._remove_parts(rival.name)
+                rival.delete()
 
     def part(self, index: int) -> Location:
         return self.staging / f"{index:05}.part"
@@ -150,35 +169,40 @@ class Folder:
     def published(self, index: int) -> Location:
         return self.root / f"part-{self.id}-{index:05}.parquet"
 
-    def done(self, count: int) -> dict[int, Location]:
-        """The parts that earlier runs finished, wherever they lie."""
+    def done(self, count: int) -> dict[int, Part]:
+        """The parts that are whole, wherever they lie. A crash of the machine can leave one cut short."""
         manifest, names = self._manifest(), self._names()
         staged = {entry.base_name for entry in self.staging.entries()}
-        sizes = {**names, **(manifest.parts if manifest else {})}
-        found = {
-            i: file for i in range(count) if names.get((file := self.published(i)).name, -1) == sizes.get(file.name)
-        }
-        return found | {i: self.part(i) for i in range(count) if self.part(i).name in staged}
+        sizes = names | (manifest.parts if manifest else {})
+        found = {}
+        for index in range(count):
+            part = _whole_part(self.part(index)) if self.part(index).name in staged else None
+            name = self.published(index).name
+            if part is None and name in names and names[name] == sizes[name]:
+                part = _whole_part(self.published(index))
+            if part:
+                found[index] = part
+        return found
 
-    def commit(self, manifest: Manifest, parts: dict[int, Location]) -> None:
+    def commit(self, manifest: Manifest, parts: dict[int, Part]) -> None:
         """Readers fail while the parts change over, and a rerun picks up wherever this stops."""
         if not self.claim.is_file() or self._rivals():
             raise OutputError(f"another job has claimed {self.root}. Let one finish, or pass --overwrite.")
-        (self.root / _BARRIER).replace(_BARRIER_TEXT)
+        (self.root / BARRIER).replace(_BARRIER_TEXT)
         if old := self._manifest():
             for name in set(old.parts) & set(self._names()) - set(manifest.parts):
                 (self.root / name).delete()
             (self.root / MANIFEST).delete()
         for index, part in parts.items():
-            if part != self.published(index):
-                part.move_to(self.published(index))
+            if part.file != self.published(index):
+                part.file.move_to(self.published(index))
         (self.root / MANIFEST).replace(manifest.model_dump_json(indent=1).encode())
-        (self.root / _BARRIER).delete()
+        (self.root / BARRIER).delete()
         self.tidy()
 
     def tidy(self) -> None:
         if not self._rivals():
-            drafts = [name for name in self._names() if name.startswith((f".{MANIFEST}.", f".{_BARRIER}."))]
+            drafts = [name for name in self._names() if name.startswith((f".{MANIFEST}.", f".{BARRIER}."))]
             for name in (*drafts, STAGING):
                 (self.root / name).delete()
 
@@ -186,7 +210,7 @@ class Folder:
         """Drop the work of a job that cannot succeed as it is, so that the mended one finds a free folder."""
         self.tidy()
         if not any(name.startswith("part-") or name == STAGING for name in self._names()):
-            (self.root / _BARRIER).delete()
+            (self.root / BARRIER).delete()
 
     def _remove_parts(self, job_id: str) -> None:
         manifest = self._manifest()

@@ -20,15 +20,14 @@ from rl_preproc.data.arrays import no_rows
 from rl_preproc.data.columns import Settings
 from rl_preproc.data.stage import Stage
 from rl_preproc.defaults import GPU_SHARE
-from rl_preproc.errors import InputError
-from rl_preproc.features import inputs
+from rl_preproc.errors import InputError, OutputError
+from rl_preproc.features import inputs, recorded
 from rl_preproc.features.folder import Folder, Job, Manifest
 from rl_preproc.features.plan import Task, plan
 from rl_preproc.features.readers import ReadFailure, ReadOptions, Source, blamed
 from rl_preproc.features.schemas import common_schema
-from rl_preproc.features.work import Worker
+from rl_preproc.features.work import Worker, is_dealt
 from rl_preproc.policy.agents import Agents
-from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
 
 
@@ -67,7 +66,8 @@ def generate_features(
         raw_recording: The RLlib recording holds the env's own observations, unchanged by connectors.
         num_gpus: The share of a GPU that each worker takes, for a policy on "cuda".
         progress: Show a bar on a terminal.
-        **options: Those of `PolicyPreprocessor`, and `format`, `encoding`, `delimiter` and `decimal`.
+        **options: Those of `PolicyPreprocessor`, and `format`, `encoding`, `delimiter`, `decimal`,
+            `quoting` and `recording`.
     """
     began = time.perf_counter()
     settings, reading = _take(Settings, options), _take(ReadOptions, options)
@@ -78,7 +78,7 @@ def generate_features(
     job = Job(
         policy_fingerprint=policies[None].fingerprint if None in policies else prints,
         inputs=[{"path": str(file.location), "size": file.size, "modified_ns": file.modified_ns} for file in files],
-        settings=dataclasses.asdict(settings) | dataclasses.asdict(reading),
+        settings=dataclasses.asdict(settings) | _stored(reading),
     )
     folder, new_rows = Folder(root, job, overwrite), 0
     with folder.locked():
@@ -86,10 +86,10 @@ def generate_features(
             folder.tidy()
         else:
             sources = [file.scan(reading, settings) for file in files]
-            if any(source.is_recording for source in sources):
-                settings = dataclasses.replace(settings, raw_actions=True)
-                _require_raw(policies, raw_recording)
-            worker = _checked_worker(Stage.of(policies, settings), sources, folder)
+            if not raw_recording:
+                recorded.require_raw_observations(policies.values(), sources)
+            stage = recorded.with_recorded_actions(Stage.of(policies, settings), sources)
+            worker = _checked_worker(stage, sources, folder)
             gpus = num_gpus if any(policy.device != "cpu" for policy in policies.values()) else 0
             manifest, new_rows = _run(worker, sources, folder, address, gpus, progress)
     return Features(
@@ -101,13 +101,13 @@ def _take(cls: Callable[..., Any], options: dict[str, Any]) -> Any:
     return cls(**{field.name: options.pop(field.name) for field in dataclasses.fields(cls) if field.name in options})  # type: ignore[arg-type]
 
 
-def _require_raw(policies: dict[Any, Policy], raw_recording: bool) -> None:
-    steps = [part for policy in policies.values() for part in policy.description.observation_steps]
-    if (changing := [part.name for part in steps if part.code or part.name == "MeanStdFilter"]) and not raw_recording:
-        raise InputError(
-            f"RLlib records observations after its connectors, so this policy's {changing[0]} may be applied twice. "
-            "If the recording was made without such connectors, pass raw_recording=True (--raw-recording)."
-        )
+def _stored(reading: ReadOptions) -> dict[str, object]:
+    """The settings make a job's id, so those that the first release lacked count only when they are given."""
+    stored = dataclasses.asdict(reading)
+    for name in ("quoting", "recording"):
+        if stored[name] is None:
+            del stored[name]
+    return stored
 
 
 def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Worker:
@@ -143,15 +143,16 @@ def _run(
                 worker, tasks, 2 * int(ray.cluster_resources().get("CPU", 0)) + 2, num_cpus=1, num_gpus=gpus
             )
 
-        folder.begin(str([len(writing), *([piece.stop for piece in task.pieces] for task in dealing + writing)]))
+        cuts = [[piece.stop for piece in task.pieces] for task in dealing + writing]
+        folder.begin(str([len(writing), cuts, worker.schema.types, worker.stage.settings.raw_actions]))
         done = folder.done(len(writing))
         left = [task for index, task in enumerate(writing) if index not in done]
-        initial = sum(_footer(part).num_rows for part in done.values())
+        initial = sum(part.rows for part in done.values())
         bar = stack.enter_context(
             tqdm(total=total, initial=initial, unit=" rows", unit_scale=True, leave=False, disable=not progress or None)
         )
         try:
-            list(run([task for task in dealing if left and not task.target.is_file()]))
+            list(run([task for task in dealing if left and not is_dealt(task.target)]))
             for rows in run(left):
                 new_rows += rows
                 bar.update(rows)
@@ -162,25 +163,28 @@ def _run(
         return _publish(worker, folder, len(writing), total), new_rows
 
 
-def _footer(part: Location) -> Any:
-    return pq.read_metadata(part.path, filesystem=part.fs)
-
-
 def _publish(worker: Worker, folder: Folder, count: int, total: int) -> Manifest:
     parts, settings = folder.done(count), worker.stage.settings
-    if (rows := sum(_footer(part).num_rows for part in parts.values())) != total or len(parts) != count:
+    if len(parts) != count:
+        raise OutputError(
+            f"only {len(parts)} of {count} parts in {folder.root} can be read back. Check the storage and that no "
+            "other job uses the folder, and run the same job again."
+        )
+    if (rows := sum(part.rows for part in parts.values())) != total:
         folder.abandon()
         raise InputError(f"the input had {total:,} rows, but {rows:,} came out. Did it change meanwhile? Run again.")
     bad_rows = 0
-    for part in parts.values() if settings.on_bad_rows == "null" else ():
-        with part.fs.open_input_file(part.path) as stream:
-            bad_rows += sum(b[0].null_count for b in pq.ParquetFile(stream).iter_batches(columns=settings.added[:1]))
+    if settings.on_bad_rows == "null":
+        for part in parts.values():
+            with part.file.open() as stream:
+                batches = pq.ParquetFile(stream).iter_batches(columns=settings.added[:1])
+                bad_rows += sum(batch[0].null_count for batch in batches)
     manifest = Manifest(
         **folder.job.model_dump(),
         rows=rows,
         bad_rows=bad_rows,
         columns=[*worker.schema.names, *settings.added],
-        parts={folder.published(index).name: part.info().size for index, part in sorted(parts.items())},
+        parts={folder.published(index).name: part.file.info().size for index, part in sorted(parts.items())},
     )
     folder.commit(manifest, parts)
     return manifest

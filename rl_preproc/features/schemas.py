@@ -13,9 +13,11 @@ from rl_preproc.data import arrays
 from rl_preproc.errors import InputError
 from rl_preproc.features.readers import Source
 from rl_preproc.features.readers.csv_source import CsvSource
+from rl_preproc.features.readers.numbers import FieldPath, Span
 
 
 def common_schema(sources: list[Source]) -> pa.Schema:
+    _keep_integers_exact(sources)
     types: dict[str, tuple[pa.DataType, Source]] = {}
     seen: dict[str, list[pa.DataType]] = {}
     for source in sources:
@@ -26,8 +28,7 @@ def common_schema(sources: list[Source]) -> pa.Schema:
             seen.setdefault(field.name, []).append(field.type)
             known, origin = types.setdefault(field.name, (field.type, source))
             try:
-                pair = [pa.schema([("", kind)]) for kind in (known, field.type)]
-                types[field.name] = pa.unify_schemas(pair, promote_options="permissive")[0].type, origin
+                types[field.name] = _unified(known, field.type), origin
             except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
                 if not isinstance(source, CsvSource):
                     raise InputError(
@@ -40,6 +41,23 @@ def common_schema(sources: list[Source]) -> pa.Schema:
         (name, kind if seen[name].count(kind) == len(sources) else arrays.open_to_nulls(kind))
         for name, (kind, _) in types.items()
     )
+
+
+def _keep_integers_exact(sources: list[Source]) -> None:
+    spans: dict[FieldPath, Span] = {}
+    for source in sources:
+        for path, span in source.spans.items():
+            spans[path] = spans.get(path, span) | span
+    for source in sources:
+        source.retype(spans)
+
+
+def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    pair = [pa.schema([("", kind)]) for kind in (first, second)]
+    unified = pa.unify_schemas(pair, promote_options="permissive")[0].type
+    if pa.types.is_floating(unified) and (pa.types.is_decimal(first) or pa.types.is_decimal(second)):
+        raise pa.ArrowTypeError("a float would round decimals")
+    return unified
 
 
 def _portable(field: pa.Field) -> pa.Field:
@@ -59,11 +77,17 @@ def _portable(field: pa.Field) -> pa.Field:
     return pa.field(field.name, kind)
 
 
-def conformed(table: pa.Table, schema: pa.Schema, partition: dict[str, str]) -> pa.Table:
+def conformed(table: pa.Table, schema: pa.Schema, partition: dict[str, str | None]) -> pa.Table:
     columns = []
     for field in schema:
         if field.name in table.column_names:
-            columns.append(_cast(table[field.name], field.type))
+            try:
+                columns.append(_cast(table[field.name], field.type))
+            except pa.ArrowInvalid as error:
+                raise InputError(
+                    f"column {field.name!r} is {table[field.name].type} here, and does not fit the {field.type} that "
+                    f"other files need ({error}). Store it alike in all files, or run them as separate jobs."
+                ) from error
         else:
             columns.append(_cast(pa.repeat(partition.get(field.name), len(table)), field.type))
     return pa.Table.from_arrays(columns, schema=schema)

@@ -12,11 +12,27 @@ import pyarrow.parquet as pq
 from rl_preproc.data import arrays
 from rl_preproc.data.episodes import buckets
 from rl_preproc.data.stage import Stage
-from rl_preproc.errors import OutputError
+from rl_preproc.errors import InputError, OutputError, RLPreprocError
 from rl_preproc.features.plan import Piece, Task
 from rl_preproc.features.readers import blamed
 from rl_preproc.features.schemas import conformed
 from rl_preproc.storage import Location
+
+
+class PolicyFailure(RLPreprocError, RuntimeError):
+    """The policy or its device failed, through no fault of the input."""
+
+
+def is_dealt(file: Location) -> bool:
+    """Whether a dealing task's file is there, and whole."""
+    if not file.is_file():
+        return False
+    with file.open() as stream:
+        try:
+            pa.ipc.open_file(stream)
+        except (pa.ArrowInvalid, OSError):
+            return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,15 @@ class Worker:
         return self._write(task.target, self._applied(task.pieces))
 
     def apply(self, table: pa.Table) -> pa.Table:
-        result = self.stage(table)
+        try:
+            result = self.stage(table)
+        except RLPreprocError:
+            raise
+        except Exception as error:
+            raise PolicyFailure(
+                f"the policy failed ({type(error).__name__}: {str(error)[:500]}). The finished parts are kept: mend "
+                "that, and run the same job again."
+            ) from error
         name, *others = self.stage.settings.obs_columns
         if not others and arrays.is_text(table[name].type):
             # Observations that a cell holds as text go out as lists, which Ray Train turns into tensors.
@@ -49,20 +73,20 @@ class Worker:
         return result
 
     def _read(self, piece: Piece) -> Iterator[pa.Table]:
-        for table in piece.source.read(piece.start, piece.stop, self.schema):
-            yield conformed(table, self.schema, piece.source.partition)
+        with blamed(piece.source.file), piece.source.stamp.unchanged():
+            for table in piece.source.read(piece.start, piece.stop, self.schema):
+                yield conformed(table, self.schema, piece.source.partition)
 
     def _applied(self, pieces: list[Piece]) -> Iterator[pa.Table]:
         for piece in pieces:
-            with blamed(piece.source.file):
-                for table in self._read(piece):
+            for table in self._read(piece):
+                try:
                     yield from (self.apply(pa.table(rows)) for rows in table.to_batches(self.stage.most_rows))
+                except InputError as error:
+                    raise InputError(f"{piece.source.file}: {error}") from error
 
     def _deal(self, task: Task) -> None:
-        tables: list[pa.Table] = []
-        for piece in task.pieces:
-            with blamed(piece.source.file):
-                tables += self._read(piece)
+        tables = [table for piece in task.pieces for table in self._read(piece)]
         table = pa.concat_tables(tables).combine_chunks()
         bucket = buckets(table[self.stage.settings.episode_column], task.deal_into)
         order = np.argsort(bucket, kind="stable")
@@ -74,7 +98,7 @@ class Worker:
     def _gather(self, bucket: int, files: list[Location]) -> pa.Table:
         batches = []
         for file in files:
-            with file.fs.open_input_file(file.path) as stream:
+            with file.open() as stream:
                 batches.append(pa.ipc.open_file(stream).get_batch(bucket))
         return pa.Table.from_batches(batches)
 

@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rl_preproc.features.readers import BATCH_BYTES, Source, recordings, window
+from rl_preproc.errors import InputError
+from rl_preproc.features.readers import BATCH_BYTES, Source, minari, recordings, window
+from rl_preproc.features.readers.numbers import leaf_columns
 
 
 class ParquetSource(Source):
@@ -16,8 +18,11 @@ class ParquetSource(Source):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        with self._open() as stream:
-            metadata = (parquet := pq.ParquetFile(stream)).metadata
+        with self.file.open() as stream:
+            metadata = pq.read_metadata(stream)
+            self._int96_unit = _int96_unit(stream, metadata)
+            parquet = pq.ParquetFile(stream, metadata=metadata, coerce_int96_timestamp_unit=self._int96_unit)
+            padding = minari.padding_rows(self.file, parquet)
             groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
             schema = parquet.schema_arrow
             maybe_packed = "eps_id" in schema.names or schema.names == ["item"]
@@ -32,19 +37,18 @@ class ParquetSource(Source):
         self._batch_rows = int(np.clip(BATCH_BYTES * metadata.num_rows // max(size, 1), 1, 2**17))
         self._episodes = first is not None and recordings.holds_episodes(first)
         self._packed = [] if first is None else recordings.packed_columns(first)
-        self.is_recording = self._episodes or bool(self._packed)
+        self.is_packed = self._episodes or bool(self._packed)
         if self._episodes:
             self.scan(map(recordings.unpack_episodes, self._batches(0, len(groups))))
         else:
-            self.rows, self.size = metadata.num_rows, size
+            self.rows, self.size = metadata.num_rows - padding, size
             self.schema = recordings.unpack_columns(first, self._packed).schema if self._packed else schema
 
-    def _open(self) -> Any:
-        return self.file.fs.open_input_file(self.file.path)
-
     def _batches(self, first: int, last: int) -> Iterator[pa.Table]:
-        with self._open() as stream:
-            parquet = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        with self.file.open() as stream:
+            parquet = pq.ParquetFile(
+                stream, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=self._int96_unit
+            )
             for group in range(first, last):
                 yield from map(pa.table, parquet.iter_batches(self._batch_rows, [group], use_threads=False))
 
@@ -58,3 +62,28 @@ class ParquetSource(Source):
         first = int(np.searchsorted(self._starts, start, "right")) - 1
         tables = window(self._batches(first, groups), start, stop, self._starts[first])
         return (recordings.unpack_columns(table, self._packed) for table in tables)
+
+
+def _int96_unit(stream: pa.NativeFile, metadata: pq.FileMetaData) -> str:
+    """Microseconds, which hold any year and which Spark reads, unless the file's INT96 times are finer."""
+    columns = [column.path for column in metadata.schema if column.physical_type == "INT96"]
+    if not columns or b"org.apache.spark.version" in (metadata.metadata or {}):  # Spark has no finer times.
+        return "us"
+
+    def times(unit: str) -> Iterator[np.ndarray]:
+        parquet = pq.ParquetFile(stream, metadata=metadata, coerce_int96_timestamp_unit=unit)
+        for batch in parquet.iter_batches(columns=columns):
+            for _, values in leaf_columns(pa.table(batch)):
+                if pa.types.is_timestamp(values.type):
+                    yield values.drop_null().cast(pa.int64()).to_numpy()
+
+    is_fine = is_far = False
+    for micros, nanos in zip(times("us"), times("ns")):
+        is_fine |= (nanos != micros * 1000).any()  # Where they overflow, both sides do so alike.
+        is_far |= (np.abs(micros) > 2**63 // 1000).any()
+    if is_fine and is_far:
+        raise InputError(
+            "its INT96 timestamps have both nanoseconds and years outside 1677 to 2262, and no Parquet type of today "
+            "holds both. Save them in microseconds."
+        )
+    return "ns" if is_fine else "us"

@@ -15,6 +15,18 @@ from rl_preproc.data.batches import to_arrow
 from rl_preproc.errors import InputError
 
 _LZ4_IN_BASE64 = "BCJNG"
+# RLlib's own bookkeeping. People who lay out their logs for RLlib have the first of these at most.
+_BOOKKEEPING = {"eps_id", "unroll_id", "agent_index", "module_id", "weights_seq_no", "action_dist_inputs", "vf_preds"}
+ACTION_COLUMNS = ("actions", "prev_actions")
+
+
+def has_recorded_columns(names: list[str]) -> bool:
+    return {"obs", "actions"} <= set(names) and len(_BOOKKEEPING.intersection(names)) >= 2
+
+
+def may_be_recorded(names: list[str]) -> bool:
+    """A recording with columns dropped has these, and so has a table that was laid out for RLlib's estimators."""
+    return {"eps_id", "obs", "actions", "new_obs", "action_logp"} <= set(names)
 
 
 def _is_packed(value: Any) -> bool:
