@@ -76,7 +76,7 @@ def refusing_server():
     [
         "s3://HUSH1:HUSH2@bucket/x?endpoint_override={}&scheme=http&region=us-east-1",
         pytest.param(
-            "abfs://{}/account/container/x?enable_tls=false&sv=1&sig=HUSH",
+            "abfs://account@{}/container/x?enable_tls=false&sv=1&sig=HUSH",
             marks=pytest.mark.skipif(not hasattr(pyarrow.fs, "AzureFileSystem"), reason="pyarrow has no Azure"),
         ),
         "fsspec+http://HUSH1:HUSH2@{}/x.parquet?sig=HUSH3",
