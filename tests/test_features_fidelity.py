@@ -363,3 +363,10 @@ def test_minaris_padding_is_no_step(features, logs, tmp_path):
     assert (
         len(features({"own.parquet": episode[:2]}, input=logs / "own.parquet", output=tmp_path / "o", **options)) == 2
     )
+
+
+def test_equal_rows_in_different_files_and_parts_draw_on_their_own(features, case, monkeypatch):
+    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", 20)
+    files = {f"{i}.parquet": rows(*[0] * 20) for i in range(5)}
+    draws = features(files, case("box").path, outputs="sampled_action")["policy_sampled_action"].to_pylist()
+    assert len({str(draws[i : i + 20]) for i in range(0, 100, 20)}) == 5

@@ -224,7 +224,9 @@ def test_the_command_survives_ctrl_c_and_sigkill(case, tmp_path):
     assert (errors, code) == ("Interrupted.\n", 130)
     assert family and not _survivors(family)
     done = command(*arguments)
-    assert "An earlier run had done" in done.stdout and not done.stderr
+    # On a busy machine the last part may be written before the signal is handled.
+    assert "An earlier run had done" in done.stdout or "already finished" in done.stdout
+    assert not done.stderr
     assert_each_row_once(out, rows, ["id", "obs", "e", "t", "policy_action"])
 
     expected = pq.read_table(out).sort_by("id")

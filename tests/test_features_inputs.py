@@ -187,7 +187,7 @@ def test_bad_rows_name_their_file_or_are_kept_and_counted(features, policy, tmp_
     with pytest.raises(InputError, match=r"worse\.parquet: column 'obs'"):
         features(files)
     table = features(files, outputs="dist_inputs", on_bad_rows="null")
-    assert table["policy_dist_inputs"].is_null().to_pylist() == [False] * 3 + [True, False, True]
+    assert [np.isnan(row).all() for row in table["policy_dist_inputs"].to_pylist()] == [False] * 3 + [True, False, True]
     assert json.loads((tmp_path / "out/_manifest.json").read_text())["bad_rows"] == 2
 
 
@@ -210,7 +210,7 @@ def test_vectors_that_may_be_null_are_lists_which_every_pyarrow_reads(features):
     table = features(files, outputs="probs", on_bad_rows="null").flatten()
     assert table["in_both"].type == vector.type
     assert table["in_one"].to_pylist() == table["nested.v"].to_pylist() == [[1, 1]] * 3 + [None] * 3
-    assert all(pa.types.is_large_list(table[name].type) for name in ("in_one", "nested.v", "policy_probs"))
+    assert all(pa.types.is_large_list(table[name].type) for name in ("in_one", "nested.v"))
 
 
 @pytest.mark.parametrize(

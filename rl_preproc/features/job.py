@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import ray
 from tqdm import tqdm
 
 from rl_preproc.cluster import capacity, connection
 from rl_preproc.cluster.tasks import run_tasks
-from rl_preproc.data.arrays import no_rows
+from rl_preproc.data import arrays
 from rl_preproc.data.columns import Settings
 from rl_preproc.data.stage import Stage
 from rl_preproc.defaults import GPU_SHARE
@@ -118,7 +119,7 @@ def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Work
             stage.settings.check_names(list(dict.fromkeys([*source.schema.names, *source.partition])))
     schema = common_schema(sources) if sources else pa.schema(dict.fromkeys(stage.settings.inputs, pa.null()))
     worker = Worker(stage, schema, folder.claim)
-    worker.apply(no_rows(schema))
+    worker.apply(arrays.no_rows(schema))
     return worker
 
 
@@ -163,6 +164,16 @@ def _run(
         return _publish(worker, folder, len(writing), total), new_rows
 
 
+def _count_bad(output: pa.Array) -> int:
+    """A bad row's output is null or NaN throughout, so its first number tells."""
+    values = arrays.storage(output)
+    if pa.types.is_struct(values.type):
+        return _count_bad(values.field(0))
+    if arrays.is_list(values.type):
+        return _count_bad(pc.list_element(values, 0))
+    return int(values.is_null(nan_is_null=True).true_count)
+
+
 def _publish(worker: Worker, folder: Folder, count: int, total: int) -> Manifest:
     parts, settings = folder.done(count), worker.stage.settings
     if len(parts) != count:
@@ -178,7 +189,7 @@ def _publish(worker: Worker, folder: Folder, count: int, total: int) -> Manifest
         for part in parts.values():
             with part.file.open() as stream:
                 batches = pq.ParquetFile(stream).iter_batches(columns=settings.added[:1])
-                bad_rows += sum(batch[0].null_count for batch in batches)
+                bad_rows += sum(_count_bad(batch[0]) for batch in batches)
     manifest = Manifest(
         **folder.job.model_dump(),
         rows=rows,

@@ -21,6 +21,7 @@ class Piece:
     source: Source
     start: int
     stop: int
+    position: int  # Of its first row, among the rows of all files.
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,16 @@ def plan(stage: Stage, sources: list[Source], folder: Folder) -> tuple[list[Task
 def _cut(sources: list[Source], rows: int) -> list[list[Piece]]:
     """Units of about `rows` rows and bounded size."""
     units: list[list[Piece]] = []
-    load = 1.0
+    load, position = 1.0, 0
     for source in (source for source in sources if source.rows):
         capacity = max(1, min(rows, _UNIT_BYTES * source.rows // max(source.size, 1)))
         breaks = source.breaks()
         for first, last in zip(breaks, [*breaks[1:], source.rows]):
             count = min(-(-(last - first) // capacity), _PIECES_IN_A_STRETCH)
             for i in range(count):
-                piece = Piece(source, first + (last - first) * i // count, first + (last - first) * (i + 1) // count)
+                start, stop = first + (last - first) * i // count, first + (last - first) * (i + 1) // count
+                piece = Piece(source, start, stop, position)
+                position += stop - start
                 if (load := load + (piece.stop - piece.start) / capacity) > 1:
                     units.append([])
                     load = (piece.stop - piece.start) / capacity

@@ -55,9 +55,9 @@ class Worker:
             return self._write(task.target, [self.apply(self._gather(*task.gather))])
         return self._write(task.target, self._applied(task.pieces))
 
-    def apply(self, table: pa.Table) -> pa.Table:
+    def apply(self, table: pa.Table, positions: np.ndarray | None = None) -> pa.Table:
         try:
-            result = self.stage(table)
+            result = self.stage(table, positions)
         except RLPreprocError:
             raise
         except Exception as error:
@@ -79,9 +79,13 @@ class Worker:
 
     def _applied(self, pieces: list[Piece]) -> Iterator[pa.Table]:
         for piece in pieces:
-            for table in self._read(piece):
+            position = piece.position
+            batches = (rows for table in self._read(piece) for rows in table.to_batches(self.stage.most_rows))
+            for rows in batches:
+                positions = np.arange(position, position + len(rows)) if self.stage.needs_positions else None
+                position += len(rows)
                 try:
-                    yield from (self.apply(pa.table(rows)) for rows in table.to_batches(self.stage.most_rows))
+                    yield self.apply(pa.table(rows), positions)
                 except InputError as error:
                     raise InputError(f"{piece.source.file}: {error}") from error
 
