@@ -75,8 +75,9 @@ def export(checkpoint: str, output: str, outputs: list[str], **loading: Any) -> 
     import onnx
 
     from rl_preproc.policy.policy import Policy
+    from rl_preproc.storage import Location
 
     graph = onnx.load_from_string(Policy.from_checkpoint(checkpoint, **loading).export(output, outputs)).graph
-    click.echo(f"Wrote {output}")
+    click.echo(f"Wrote {Location.of(output)}")
     click.echo("Inputs:  " + ", ".join(value.name for value in graph.input))
     click.echo("Outputs: " + ", ".join(value.name for value in graph.output))
