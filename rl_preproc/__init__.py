@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rl_preproc.evaluation.rollouts import rollouts
     from rl_preproc.features.job import generate_features
     from rl_preproc.policy.policy import Policy
-    from rl_preproc.train import PolicyTorchTrainer, get_policy, get_preprocessor
+    from rl_preproc.training.trainer import PolicyTorchTrainer, get_policy, get_preprocessor
 
 # ONNX Runtime reads this when it is imported, and otherwise reports to Microsoft. Each of our workers passes here.
 _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -31,9 +31,9 @@ _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Policy": "policy.policy",
     "PolicyPreprocessor": "data.preprocessor",
-    "PolicyTorchTrainer": "train",
-    "get_policy": "train",
-    "get_preprocessor": "train",
+    "PolicyTorchTrainer": "training.trainer",
+    "get_policy": "training.trainer",
+    "get_preprocessor": "training.trainer",
     "best_checkpoint": "checkpoints.ranking",
     "rank_checkpoints": "checkpoints.ranking",
     "evaluate": "evaluation.evaluate",

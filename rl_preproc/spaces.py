@@ -93,12 +93,12 @@ def flat_width(space: Space) -> int:
     return sum(sum(categories(part) or [int(np.prod(part.shape))]) for part in parts)
 
 
-def describe(space: Space) -> str:
+def format_space(space: Space) -> str:
     """The structure of a space without its bounds. Spaces that read alike hold the same arrays."""
     if isinstance(space, Dict):
-        return "Dict(" + ", ".join(f"{key}: {describe(part)}" for key, part in children(space) or []) + ")"
+        return "Dict(" + ", ".join(f"{key}: {format_space(part)}" for key, part in children(space) or []) + ")"
     if isinstance(space, Tuple):
-        return "Tuple(" + ", ".join(map(describe, space.spaces)) + ")"
+        return "Tuple(" + ", ".join(map(format_space, space.spaces)) + ")"
     if isinstance(space, Discrete):
         return f"Discrete({space.n}" + (f", start={space.start})" if space.start else ")")
     if isinstance(space, MultiDiscrete):
@@ -109,7 +109,7 @@ def describe(space: Space) -> str:
 def order_is_open(space: Dict) -> bool:
     """Whether the keys are unsorted, and yet values in sorted order would fit the parts in their own order."""
     parts = children(space) or []
-    alike = [describe(part) for _, part in parts] == list(map(describe, space.values()))
+    alike = [format_space(part) for _, part in parts] == list(map(format_space, space.values()))
     return alike and [key for key, _ in parts] != list(space.keys())
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rl_preproc import InputError, Policy, RLPreprocError, generate_features
-from rl_preproc.policy.program import Program
+from rl_preproc.runtime.program import Program
 
 links = pytest.mark.skipif(sys.platform == "win32", reason="makes symbolic links")
 OBS = [0.5, -1.25, 2.0, 0.125]
@@ -181,7 +181,7 @@ def test_an_input_with_no_files_is_refused(features, tmp_path, files, format):
 @pytest.fixture
 def on_third_part(monkeypatch):
     """Cuts jobs into parts of about 20 rows, and calls an action once, when the policy starts on the third."""
-    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", 20)
+    monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
     run, calls = Program.run, itertools.count(1)
 
     def install(action):
@@ -224,7 +224,7 @@ def test_a_failure_of_the_policy_is_named_and_keeps_the_parts(features, policy, 
 @pytest.mark.parametrize("size", [0, 200])
 @pytest.mark.parametrize("ending", ["part", "dealt"])
 def test_a_staged_file_that_is_cut_short_is_made_again(features, case, tmp_path, monkeypatch, ending, size):
-    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", 5)
+    monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 5)
     options = {"policy": case("lstm").path, "episode_column": "id", "step_column": "t"}
     written, write_table = itertools.count(), pq.ParquetWriter.write_table
 
@@ -366,7 +366,7 @@ def test_minaris_padding_is_no_step(features, logs, tmp_path):
 
 
 def test_equal_rows_in_different_files_and_parts_draw_on_their_own(features, case, monkeypatch):
-    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", 20)
+    monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
     files = {f"{i}.parquet": rows(*[0] * 20) for i in range(5)}
     draws = features(files, case("box").path, outputs="sampled_action")["policy_sampled_action"].to_pylist()
     assert len({str(draws[i : i + 20]) for i in range(0, 100, 20)}) == 5

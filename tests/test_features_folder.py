@@ -24,7 +24,7 @@ from spies import random_table
 
 from rl_preproc import InputError, OutputError, Policy, generate_features
 from rl_preproc.features.folder import Folder
-from rl_preproc.features.readers.parquet import ParquetSource
+from rl_preproc.logs.readers.parquet import ParquetSource
 from rl_preproc.storage import Location
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
@@ -33,7 +33,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"
 @pytest.fixture
 def job(case, tmp_path, monkeypatch):
     """A job of five parts that runs in this process."""
-    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", 20)
+    monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
     monkeypatch.setattr("rl_preproc.cluster.connection.is_named", lambda _: False)
     monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
     pq.write_table(random_table(100), tmp_path / "in.parquet")
@@ -177,7 +177,7 @@ def test_a_failed_read_keeps_the_parts_that_still_fit(job, tmp_path, monkeypatch
     monkeypatch.setattr(ParquetSource, "read", flaky)
     with pytest.raises(InputError, match="TimeoutError"):
         job()
-    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", unit)
+    monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", unit)
     assert job().new_rows == redone
     assert_each_row_once(tmp_path / "out", 100)
 

@@ -225,7 +225,7 @@ def test_empty_input_gives_an_empty_table_with_the_outputs_types(features, files
 
 @pytest.mark.parametrize("name", ["lstm_previous", "team_lstm"])
 def test_episodes_may_lie_across_files(features, case, name, monkeypatch):
-    monkeypatch.setattr("rl_preproc.data.stage.Stage.task_rows", 5)
+    monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 5)
     monkeypatch.setattr("rl_preproc.features.plan._DEALT_ROWS", 20)
     monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
     golden = case(name).golden

@@ -10,8 +10,8 @@ from torch.distributions import Normal
 from torch.special import log_ndtr
 
 from rl_preproc import InputError, Policy, PolicyPreprocessor
-from rl_preproc.policy.distributions import log_normal_cdf
-from rl_preproc.policy.onnx_runner import OnnxRunner
+from rl_preproc.graph.distributions import log_normal_cdf
+from rl_preproc.runtime.onnx_runner import OnnxRunner
 
 DATA = Path(__file__).parent / "data"
 OBS = np.random.default_rng(0).uniform(-3, 3, (40, 4)).astype(np.float32)

@@ -12,7 +12,7 @@ from rllib_oracle import LOGGED, assert_matches
 from scipy import stats
 
 from rl_preproc import InputError, Policy, PolicyPreprocessor, UnsupportedError
-from rl_preproc.policy.onnx_runner import OnnxRunner
+from rl_preproc.runtime.onnx_runner import OnnxRunner
 from rl_preproc.spaces import examples, nest
 
 

@@ -16,7 +16,7 @@ from gymnasium.spaces import Dict, Tuple
 from rllib_oracle import LOGGED, SHARED, Case, assert_matches, golden_outputs, numbers
 
 from rl_preproc import CheckpointError, Policy, PolicyPreprocessor
-from rl_preproc.policy.onnx_runner import OnnxRunner
+from rl_preproc.runtime.onnx_runner import OnnxRunner
 from rl_preproc.spaces import unnest
 
 STORED = {path.parent.name: path.parent for root in (SHARED / "checkpoints", Path(__file__).parent / "data")

@@ -19,7 +19,7 @@ from rllib_oracle import LOGGED, assert_matches
 
 from rl_preproc import Policy, PolicyPreprocessor, UnsupportedError
 from rl_preproc.checkpoints import audit, known_settings
-from rl_preproc.policy.graph import Graph
+from rl_preproc.graph.graph import Graph
 
 DATA = Path(__file__).parent / "data"
 MODULES = "learner_group/learner/rl_module"

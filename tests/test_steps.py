@@ -15,9 +15,9 @@ from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 
 from rl_preproc.checkpoints.description import Part, read_filter
-from rl_preproc.policy.actions import ActionSteps
-from rl_preproc.policy.parts import Memory
-from rl_preproc.policy.steps import build_steps
+from rl_preproc.graph.actions import ActionSteps
+from rl_preproc.graph.parts import Memory
+from rl_preproc.graph.steps import build_steps
 from rl_preproc.spaces import leaves as leaves_of
 from rl_preproc.spaces import unnest
 

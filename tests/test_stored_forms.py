@@ -9,7 +9,7 @@ from ray.data.extensions import ArrowTensorArray
 from rllib_oracle import numbers
 
 from rl_preproc import PolicyPreprocessor, generate_features
-from rl_preproc.data.tensors import Tensors
+from rl_preproc.training.tensors import Tensors
 
 VECTORS = {
     "list": lambda x: pa.array(x.tolist()),

@@ -14,7 +14,7 @@ import torch
 from commands import run
 
 from rl_preproc import InputError, Policy, PolicyPreprocessor, evaluate
-from rl_preproc.policy.onnx_runner import OnnxRunner
+from rl_preproc.runtime.onnx_runner import OnnxRunner
 
 OBS = np.random.default_rng(0).normal(size=(50, 4)).astype("f")
 
@@ -93,7 +93,7 @@ def test_telemetry_is_off_before_onnxruntime_loads_unless_the_user_chose(chosen)
     environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
     environment |= {"ORT_DISABLE_TELEMETRY": chosen} if chosen else {}
     # This is what a worker imports to unpack a policy.
-    program = "import os, sys, rl_preproc.policy.onnx_runner; "
+    program = "import os, sys, rl_preproc.runtime.onnx_runner; "
     program += "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     assert run(sys.executable, "-c", program, env=environment).stdout == f"{chosen or 1} False\n"
 

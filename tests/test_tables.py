@@ -12,7 +12,7 @@ from recipes import BUILT_IN
 from rllib_oracle import LOGGED, assert_matches, numbers
 
 from rl_preproc import InputError, Policy, PolicyPreprocessor
-from rl_preproc.data.arrays import to_numpy
+from rl_preproc.tables.arrays import to_numpy
 
 OBS = np.random.default_rng(0).integers(-3, 4, (6, 4)).astype(np.float32) / 2
 FORMS = {

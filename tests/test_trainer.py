@@ -16,7 +16,7 @@ from spies import random_table, rows_run, spied
 import rl_preproc
 from rl_preproc import InputError, Policy, PolicyPreprocessor, PolicyTorchTrainer, SchedulingError
 from rl_preproc.cluster import capacity
-from rl_preproc.data.tensors import Tensors
+from rl_preproc.training.tensors import Tensors
 
 
 def two_epochs(config):

@@ -81,10 +81,10 @@ def require_known(kind: str, settings: Settings, known: Collection[str], ray_ver
 
 
 def _is_idle(key: str, value: object, writer: tuple[int, ...]) -> bool:
-    found = decoding.plain(value)
+    found = decoding.to_json_types(value)
     if _release(importlib.metadata.version("ray")) < writer:
         return not found
-    defaults = [decoding.plain(settings[key]) for settings in installed_defaults() if key in settings]
+    defaults = [decoding.to_json_types(settings[key]) for settings in installed_defaults() if key in settings]
     is_the_users = not defaults
     return is_the_users or found in defaults
 

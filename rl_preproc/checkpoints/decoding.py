@@ -88,7 +88,7 @@ def fields(value: Any) -> dict[str, Any]:
     return dict((value.state if isinstance(value, Record) else value) or {})
 
 
-def plain(settings: Any) -> Any:
+def to_json_types(settings: Any) -> Any:
     """A bounded copy of `settings` in JSON's types. An object becomes its name in angle brackets."""
     seen = itertools.count()
 

@@ -74,7 +74,7 @@ class Reader(Protocol):
     default_module: str | None
     multi_agent: bool
 
-    def describe(self, module_id: str, agent_id: AgentID | None) -> Description: ...
+    def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description: ...
 
     def mapped_module(self, agent_id: AgentID) -> str | None:
         """What the saved `policy_mapping_fn` says, if it may be run and can answer."""
@@ -107,7 +107,10 @@ def origin(config: dict[str, Any]) -> dict[str, Any]:
     """The env that an algorithm's config names, as `Description` holds it."""
     env, options = config.get("env"), config.get("env_config") or {}
     simple = isinstance(options, dict) and all(map(_is_simple, options.values()))
-    return {"env_id": env if isinstance(env, str) else None, "env_config": decoding.plain(options) if simple else None}
+    return {
+        "env_id": env if isinstance(env, str) else None,
+        "env_config": decoding.to_json_types(options) if simple else None,
+    }
 
 
 def _is_simple(value: Any) -> bool:

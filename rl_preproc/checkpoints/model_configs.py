@@ -15,7 +15,7 @@ _FILTERS_64_BEFORE_RAY_2_43 = [[channels, [4, 4], 2] for channels in (32, 64, 12
 
 def read_model_config(config: Any) -> dict[str, Any]:
     """The settings that shape a default network. Initialisers are dropped, since weights replace them."""
-    settings = decoding.plain({k: v for k, v in decoding.fields(config).items() if "initializer" not in str(k)})
+    settings = decoding.to_json_types({k: v for k, v in decoding.fields(config).items() if "initializer" not in str(k)})
     for key, value in settings.items():
         if key.endswith("activation") and isinstance(value, str) and value.startswith("<"):
             if not value.startswith("<torch.nn.modules.activation."):

@@ -98,7 +98,7 @@ class NewStackReader:
 
         return trust.mapped_module(mapping, agent_id)
 
-    def describe(self, module_id: str, agent_id: AgentID | None) -> Description:
+    def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description:
         folder = self._modules[module_id]
         saved = decoding.load(folder, CTOR)
         kwargs = saved["ctor_args_and_kwargs"][1]

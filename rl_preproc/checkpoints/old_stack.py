@@ -23,7 +23,7 @@ from rl_preproc.checkpoints.old_connectors import Connectors
 from rl_preproc.checkpoints.space_formats import read_space
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError, UnsupportedError
-from rl_preproc.spaces import Arrays, describe
+from rl_preproc.spaces import Arrays, format_space
 from rl_preproc.storage import Location
 
 # The parts of an algorithm's config that shape its network or its input.
@@ -58,7 +58,7 @@ class OldStackReader:
             return None
         return trust.mapped_module(lambda: trust.load(root, "algorithm_state")["worker"]["policy_mapping_fn"], agent_id)
 
-    def describe(self, module_id: str, agent_id: AgentID | None) -> Description:
+    def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description:
         folder = self._policies[module_id]
         state = decoding.load(folder, "policy_state")
         spec = state["policy_spec"]
@@ -113,7 +113,7 @@ class OldStackReader:
     def _filter(self, module_id: str, config: dict[str, Any], connectors: Connectors) -> list[Part]:
         kind = config.get("observation_filter", "NoFilter")
         if kind not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
-            raise UnsupportedError(f"observation_filter={decoding.plain(kind)} is not supported.")
+            raise UnsupportedError(f"observation_filter={decoding.to_json_types(kind)} is not supported.")
         name = next((name for name in old_connectors.FILTERS if name in connectors), None)
         if name is None:
             return []
@@ -146,14 +146,14 @@ def _preprocessor(connectors: Connectors, raw: Space, flattened: bool) -> list[P
         return [Part("ObsPreprocessor")] if flattened or taken_for_atari else []
     if flattened and not isinstance(raw, Box):
         raise UnsupportedError(
-            f"the policy takes {describe(raw)} flattened, but was saved without {old_connectors.PREPROCESS}, so it is "
+            f"the policy takes {format_space(raw)} flattened, but was saved without {old_connectors.PREPROCESS}, so it is "
             "unknown what flattened it. Train with RLlib's default preprocessor_pref and is_atari."
         )
     return []
 
 
 def _network_settings(config: dict[str, Any], connectors: Connectors, raw: Space, actions: Space) -> dict[str, Any]:
-    settings = decoding.plain({key: config[key] for key in _SETTINGS if key in config})
+    settings = decoding.to_json_types({key: config[key] for key in _SETTINGS if key in config})
     for key in ("model", "policy_model_config", "q_model_config"):
         model = settings[key] = read_model_config(config.get(key))
         for option in ("custom_model", "custom_action_dist", "custom_preprocessor", "use_attention"):

@@ -70,7 +70,7 @@ class Pipeline:
                     raise UnsupportedError("two MeanStdFilters are not supported: RLlib saves only one's state.")
                 parts.append(self._filter(agent_id))
             else:
-                settings = decoding.plain({k: v for k, v in kwargs.items() if not k.startswith("input_")})
+                settings = decoding.to_json_types({k: v for k, v in kwargs.items() if not k.startswith("input_")})
                 only = settings.pop("agent_ids", None) if settings.pop("multi_agent", False) else None
                 if not only or agent_id in only:
                     parts.append(Part(name, settings))

@@ -118,7 +118,7 @@ class SavedReader:
             return dict(value["$pairs"])
         return Part(value["$part"], value["settings"]) if "$part" in value else value
 
-    def describe(self, module_id: str, agent_id: AgentID | None) -> Description:
+    def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description:
         return self._description
 
     def mapped_module(self, agent_id: AgentID) -> str | None:

@@ -41,7 +41,7 @@ def _leaf(kind: str, state: dict[str, Any]) -> spaces.Space:
         raise UnsupportedError(
             f"the space {kind} is not supported; Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple are."
         )
-    sizes = decoding.array(state["nvec"]) if kind == "multidiscrete" else np.array(decoding.plain(state["n"]))
+    sizes = decoding.array(state["nvec"]) if kind == "multidiscrete" else np.array(decoding.to_json_types(state["n"]))
     total = sizes.prod(dtype=float) if kind == "multibinary" else sizes.sum(dtype=float)
     limits.require(int(total), limits.SPACE_VALUES, "the size of a space")
     if kind == "discrete":

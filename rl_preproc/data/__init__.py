@@ -1,1 +1,1 @@
-"""A policy applied to tables: columns, episodes, and the Ray Data stage."""
+"""A policy as a Ray Data stage."""

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from rl_preproc.data.columns import Settings
-from rl_preproc.data.episodes import buckets
+from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.episodes import buckets
 
 _PIECE = "_rl_preproc_piece"
 _BUCKET = "_rl_preproc_bucket"
@@ -34,7 +34,7 @@ def pieces(ds: ray.data.Dataset, rows: int) -> ray.data.Dataset:
     return packed.select_columns([_PIECE]).repartition(target_num_rows_per_block=1)
 
 
-def whole_episodes(ds: ray.data.Dataset, settings: Settings) -> ray.data.Dataset:
+def whole_episodes(ds: ray.data.Dataset, settings: ColumnOptions) -> ray.data.Dataset:
     """Blocks that each hold whole episodes. Sorting on a hash needs no sampling pass, and no actors."""
     count = int(np.clip(8 * ray.cluster_resources().get("CPU", 1), 16, 512))
     return map_tables(ds, _mark, fn_args=(settings, count)).sort(_BUCKET, boundaries=list(range(1, count)))
@@ -57,6 +57,6 @@ def _pack(table: pa.Table, rows: int) -> pa.Table:
     return pa.table({_PIECE: pa.Array.from_buffers(pa.large_binary(), len(ends) - 1, buffers)})
 
 
-def _mark(table: pa.Table, settings: Settings, count: int) -> pa.Table:
+def _mark(table: pa.Table, settings: ColumnOptions, count: int) -> pa.Table:
     settings.check_names(table.column_names)
     return table.append_column(_BUCKET, pa.array(buckets(table[settings.episode_column], count)))

@@ -12,14 +12,15 @@ from ray.data import Preprocessor
 
 from rl_preproc.checkpoints import decoding
 from rl_preproc.cluster.broadcast import Broadcast
-from rl_preproc.data import batches, ray_stage
-from rl_preproc.data.columns import Settings
-from rl_preproc.data.stage import Stage
+from rl_preproc.data import ray_stage
 from rl_preproc.defaults import GPU_SHARE
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
+from rl_preproc.tables import batches
+from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.stage import Stage
 
 FORMAT_VERSION = 1
 _SETTINGS = "preprocessor.json"
@@ -70,7 +71,7 @@ class PolicyPreprocessor(Preprocessor):
         **loading: Any,
     ) -> None:
         super().__init__()
-        self.settings = Settings(
+        self.settings = ColumnOptions(
             obs_column,
             outputs,
             prefix,

@@ -10,10 +10,10 @@ import ray
 from rl_preproc.cluster import capacity
 from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.failures import bounded_attempts
-from rl_preproc.data.arrays import no_rows
 from rl_preproc.data.blocks import map_tables, pieces, rows_of, whole_episodes
-from rl_preproc.data.stage import Stage
 from rl_preproc.errors import InputError
+from rl_preproc.tables.arrays import no_rows
+from rl_preproc.tables.stage import Stage
 
 _POSITION = "_rl_preproc_position"
 

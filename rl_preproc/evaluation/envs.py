@@ -14,7 +14,7 @@ import numpy as np
 from rl_preproc.errors import InputError
 from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.policy import Policy
-from rl_preproc.spaces import describe, leaves
+from rl_preproc.spaces import format_space, leaves
 
 
 def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
@@ -81,7 +81,7 @@ def _require_fit(policy: Policy, observations: gym.Space, actions: gym.Space, ow
         ("action", actions, policy.action_space, _same_bounds),
     ):
         pairs = zip(leaves(found, ""), leaves(expected, ""))
-        if describe(found) != describe(expected) or not all(same(a.space, b.space) for a, b in pairs):
+        if format_space(found) != format_space(expected) or not all(same(a.space, b.space) for a, b in pairs):
             raise InputError(
                 f"{owner} has the {kind} space {found}, but the policy was trained on {expected}. "
                 "Use the env, with the wrappers, that it was trained on."

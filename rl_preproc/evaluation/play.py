@@ -13,9 +13,10 @@ import numpy as np
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation import envs as env_setup
 from rl_preproc.evaluation.episode import Episode, Trajectory
-from rl_preproc.policy import live, names
+from rl_preproc.graph import names
+from rl_preproc.policy import live
 from rl_preproc.policy.agents import Agents
-from rl_preproc.policy.program import Program
+from rl_preproc.runtime.program import Program
 from rl_preproc.spaces import nest
 
 _SEATS = 32

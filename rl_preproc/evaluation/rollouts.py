@@ -10,13 +10,13 @@ import ray.data
 
 from rl_preproc.cluster.broadcast import Broadcast, Handle
 from rl_preproc.cluster.failures import bounded_attempts
-from rl_preproc.data.arrays import ColumnFormat
 from rl_preproc.data.blocks import map_tables
 from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation.play import Player, shares
 from rl_preproc.policy.agents import Agents
 from rl_preproc.spaces import children, leaves, pick
+from rl_preproc.tables.arrays import ColumnFormat
 
 
 def rollouts(

@@ -18,12 +18,10 @@ import pyarrow.parquet as pq
 import pydantic
 
 from rl_preproc.errors import OutputError
+from rl_preproc.logs.listing import BARRIER, MANIFEST
 from rl_preproc.storage import Location
 
 FORMAT_VERSION = 1
-MANIFEST = "_manifest.json"
-# Not Parquet despite its name, so that every reader of an unfinished folder fails.
-BARRIER = "UNFINISHED.parquet"
 _BARRIER_TEXT = b"This folder is not finished. Run the same rl-preproc command again to finish it.\n"
 STAGING = "_unfinished"
 

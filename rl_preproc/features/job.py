@@ -17,19 +17,20 @@ from tqdm import tqdm
 
 from rl_preproc.cluster import capacity, connection
 from rl_preproc.cluster.tasks import run_tasks
-from rl_preproc.data import arrays
-from rl_preproc.data.columns import Settings
-from rl_preproc.data.stage import Stage
 from rl_preproc.defaults import GPU_SHARE
 from rl_preproc.errors import InputError, OutputError
-from rl_preproc.features import inputs, recorded
 from rl_preproc.features.folder import Folder, Job, Manifest
 from rl_preproc.features.plan import Task, plan
-from rl_preproc.features.readers import ReadFailure, ReadOptions, Source, blamed
-from rl_preproc.features.schemas import common_schema
 from rl_preproc.features.work import Worker, is_dealt
+from rl_preproc.logs import recorded
+from rl_preproc.logs.files import find_files
+from rl_preproc.logs.readers import ReadFailure, ReadOptions, Source, naming_file
+from rl_preproc.logs.schemas import common_schema
 from rl_preproc.policy.agents import Agents
 from rl_preproc.storage import Location
+from rl_preproc.tables import arrays
+from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,9 @@ def generate_features(
             `quoting` and `recording`.
     """
     began = time.perf_counter()
-    settings, reading = _take(Settings, options), _take(ReadOptions, options)
+    settings, reading = _take(ColumnOptions, options), _take(ReadOptions, options)
     root = Location.of(output)
-    files = inputs.find_files(Location.of(input), root, reading.format)
+    files = find_files(Location.of(input), root, reading.format)
     policies = Agents(checkpoint, options).routed(by_agent=settings.agent_column is not None)
     prints = {str(agent): policy.fingerprint for agent, policy in policies.items()}
     job = Job(
@@ -115,7 +116,7 @@ def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Work
     """Whatever the schemas can show to be wrong fails here, before anything is written."""
     sources = [source for source in sources if source.schema]
     for source in sources:
-        with blamed(source.file):
+        with naming_file(source.file):
             stage.settings.check_names(list(dict.fromkeys([*source.schema.names, *source.partition])))
     schema = common_schema(sources) if sources else pa.schema(dict.fromkeys(stage.settings.inputs, pa.null()))
     worker = Worker(stage, schema, folder.claim)

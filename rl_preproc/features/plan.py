@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rl_preproc.data.stage import Stage
 from rl_preproc.features.folder import Folder
-from rl_preproc.features.readers import Source
+from rl_preproc.logs.readers import Source
 from rl_preproc.storage import Location
+from rl_preproc.tables.stage import Stage
 
 _UNIT_BYTES = 2**27
 _DEALT_ROWS = 2**20

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rl_preproc.data import arrays
-from rl_preproc.data.episodes import buckets
-from rl_preproc.data.stage import Stage
 from rl_preproc.errors import InputError, OutputError, RLPreprocError
 from rl_preproc.features.plan import Piece, Task
-from rl_preproc.features.readers import blamed
-from rl_preproc.features.schemas import conformed
+from rl_preproc.logs.readers import naming_file
+from rl_preproc.logs.schemas import conformed
 from rl_preproc.storage import Location
+from rl_preproc.tables import arrays
+from rl_preproc.tables.episodes import buckets
+from rl_preproc.tables.stage import Stage
 
 
 class PolicyFailure(RLPreprocError, RuntimeError):
@@ -68,12 +68,12 @@ class Worker:
         name, *others = self.stage.settings.obs_columns
         if not others and arrays.is_text(table[name].type):
             # Observations that a cell holds as text go out as lists, which Ray Train turns into tensors.
-            lists = arrays.parse_lists(arrays.plain(table[name]))
+            lists = arrays.parse_lists(arrays.contiguous(table[name]))
             return result.set_column(table.column_names.index(name), name, lists)
         return result
 
     def _read(self, piece: Piece) -> Iterator[pa.Table]:
-        with blamed(piece.source.file), piece.source.stamp.unchanged():
+        with naming_file(piece.source.file), piece.source.stamp.unchanged():
             for table in piece.source.read(piece.start, piece.stop, self.schema):
                 yield conformed(table, self.schema, piece.source.partition)
 

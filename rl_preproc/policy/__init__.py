@@ -1,1 +1,1 @@
-"""A policy: its steps, its network, its outputs, and the runners that compute them. No cluster."""
+"""`Policy`: loading one, and using it live. No cluster."""

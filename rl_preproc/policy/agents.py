@@ -8,7 +8,7 @@ from typing import Any
 
 from rl_preproc.checkpoints.description import AgentID
 from rl_preproc.errors import CheckpointError, InputError
-from rl_preproc.policy.loading import Loading
+from rl_preproc.policy.loading import LoadOptions
 from rl_preproc.policy.policy import Policy
 
 
@@ -16,7 +16,7 @@ class Agents:
     """Looks up an agent's policy. A checkpoint is read once, and an agent's policy is built on first use."""
 
     def __init__(self, given: Any, options: Mapping[str, Any]) -> None:
-        self._loading, self._reader = Loading.of(options), None
+        self._loading, self._reader = LoadOptions.of(options), None
         self._policies: dict[str | None, Policy] = {}
         if isinstance(given, Policy):
             self._policies[None] = _loaded_with(given, options)

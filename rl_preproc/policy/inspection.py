@@ -8,10 +8,10 @@ from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.description import Description, Reader
 from rl_preproc.checkpoints.formats import open_source
 from rl_preproc.errors import CheckpointError
-from rl_preproc.policy.loading import Loading
+from rl_preproc.policy.loading import LoadOptions
 from rl_preproc.policy.policy import Policy
 from rl_preproc.policy.selection import fits
-from rl_preproc.spaces import describe
+from rl_preproc.spaces import format_space
 
 
 def inspect_checkpoint(source: Any) -> dict[str, Any]:
@@ -31,7 +31,9 @@ def inspect_checkpoint(source: Any) -> dict[str, Any]:
 
 def _served(reader: Reader, module_id: str) -> list[Description]:
     """The module with each agent whose spaces fit it."""
-    policies = [reader.describe(module_id, agent) for agent in reader.agent_ids] or [reader.describe(module_id, None)]
+    policies = [reader.read_policy(module_id, agent) for agent in reader.agent_ids] or [
+        reader.read_policy(module_id, None)
+    ]
     return [one for one in policies if len(policies) > 1 and fits(one)] or policies
 
 
@@ -42,14 +44,14 @@ def _module(reader: Reader, policies: list[Description]) -> dict[str, Any]:
         "module_id": one.module_id,
         "fitting_agents": [policy.agent_id for policy in policies] if reader.agent_ids else None,
         "network": one.network.name,
-        "observation_space": describe(one.observation_space),
-        "action_space": describe(one.action_space),
+        "observation_space": format_space(one.observation_space),
+        "action_space": format_space(one.action_space),
         "observation_steps": [part.name for part in one.observation_steps],
-        "action_steps": [part.name for part in one.action_steps] + scaling * ("Box" in describe(one.action_space)),
+        "action_steps": [part.name for part in one.action_steps] + scaling * ("Box" in format_space(one.action_space)),
         "user_code": [code.label for code in one.user_code],
     }
     try:
-        policy = Policy(Loading(one.module_id, one.agent_id).describe(reader))
+        policy = Policy(LoadOptions(one.module_id, one.agent_id).describe(reader))
     except CheckpointError as error:
         return found | {"outputs": None, "columns": None, "refused": str(error)}
     columns = ["obs_column", *policy.program("action").required_columns]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from rl_preproc.errors import InputError
-from rl_preproc.policy import names
-from rl_preproc.policy.noise import hash_rows, uniform
-from rl_preproc.policy.program import Program
+from rl_preproc.graph import names
 from rl_preproc.policy.values import NOT_FINITE, as_array, conform, expectation
-from rl_preproc.spaces import Arrays, Leaf, describe, leaves, nest, pick, unbounded
+from rl_preproc.runtime.noise import hash_rows, uniform
+from rl_preproc.runtime.program import Program
+from rl_preproc.spaces import Arrays, Leaf, format_space, leaves, nest, pick, unbounded
 
 NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
 REWARD = [Leaf(names.PREV_REWARD, (), unbounded(()))]
@@ -87,7 +87,7 @@ def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
                 values = np.array(values.tolist(), np.float64)
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(
-                f"cannot read {name} as a batch of {describe(leaf.space)} ({type(error).__name__}: {error}). Pass "
+                f"cannot read {name} as a batch of {format_space(leaf.space)} ({type(error).__name__}: {error}). Pass "
                 "rows of one shape; of what env.reset() returns, only the first item is the observation."
             ) from error
         feed[leaf.name], bad = conform(values, leaf.space, program.inputs[leaf.name].dtype, name)

@@ -16,11 +16,11 @@ from rl_preproc.checkpoints.saved import SavedReader
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError, InputError, UnsupportedError
 from rl_preproc.policy.selection import select
-from rl_preproc.spaces import children, describe, leaves, order_is_open
+from rl_preproc.spaces import children, format_space, leaves, order_is_open
 
 
 @dataclasses.dataclass(frozen=True)
-class Loading:
+class LoadOptions:
     """`Policy.from_checkpoint`'s options; its docstring explains them."""
 
     module_id: str | None = None
@@ -34,7 +34,7 @@ class Loading:
     dict_order: str | None = None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Loading:
+    def of(cls, options: Mapping[str, Any]) -> LoadOptions:
         """From the keyword arguments that a caller had no use for itself."""
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in options if name not in known]:
@@ -108,7 +108,7 @@ class Loading:
             return part
         if self.dict_order not in ("sorted", "space"):
             raise CheckpointError(
-                f"the old stack flattened {describe(unsorted)} by sorted keys if the env gave plain dicts, and as "
+                f"the old stack flattened {format_space(unsorted)} by sorted keys if the env gave plain dicts, and as "
                 f"{list(unsorted.keys())} if it gave OrderedDicts in its space's order. The checkpoint does not say "
                 "which; pass dict_order='sorted' or 'space' (--dict-order)."
             )

@@ -18,14 +18,15 @@ from rl_preproc.checkpoints import saved
 from rl_preproc.checkpoints.description import AgentID, Description
 from rl_preproc.checkpoints.formats import rllib_reader
 from rl_preproc.errors import CheckpointError, InputError, OutputError, RLPreprocError, UntrustedCodeError
-from rl_preproc.policy import live, names
-from rl_preproc.policy.loading import Loading
-from rl_preproc.policy.program import Program
-from rl_preproc.spaces import Arrays, describe
+from rl_preproc.graph import names
+from rl_preproc.policy import live
+from rl_preproc.policy.loading import LoadOptions
+from rl_preproc.runtime.program import Program
+from rl_preproc.spaces import Arrays, format_space
 from rl_preproc.storage import Location
 
 if TYPE_CHECKING:
-    from rl_preproc.policy.graph import Graph
+    from rl_preproc.graph.graph import Graph
 
 
 class Policy:
@@ -88,7 +89,7 @@ class Policy:
                 dicts, "space" if it gave OrderedDicts.
         """
         settling = accept_empty_filter, skip_connectors, normalize_actions, dict_order
-        loading = Loading(module_id, agent_id, trust_code, device, classes, *settling)
+        loading = LoadOptions(module_id, agent_id, trust_code, device, classes, *settling)
         return cls(loading.describe(loading.open(source)), device)
 
     @cached_property
@@ -96,8 +97,8 @@ class Policy:
         return self._build_graph()
 
     def _build_graph(self) -> Graph:
-        from rl_preproc.policy.graph import Graph
-        from rl_preproc.policy.torch_state import default_torch_state
+        from rl_preproc.graph.graph import Graph
+        from rl_preproc.graph.torch_state import default_torch_state
 
         try:
             with default_torch_state(), _without_deprecation_notices():
@@ -143,7 +144,7 @@ class Policy:
         """The policy compiled for these outputs; compiled once."""
         key = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         if key not in self._programs:
-            from rl_preproc.policy.compiler import compile_program
+            from rl_preproc.runtime.compiler import compile_program
 
             self._programs[key] = compile_program(self.graph, names.checked(key, self.available_outputs), self.device)
         return self._programs[key]
@@ -152,7 +153,7 @@ class Policy:
         """`program`, with the faster way through a long episode that only logged steps allow."""
         program = self.program(outputs)
         if program.initial_state and not program.episode_runner and self.device == "cpu":
-            from rl_preproc.policy.compiler import compile_for_one_episode
+            from rl_preproc.runtime.compiler import compile_for_one_episode
 
             program = replace(program, episode_runner=compile_for_one_episode(self.graph, tuple(program.outputs)))
             self._programs[tuple(outputs)] = program
@@ -205,7 +206,7 @@ class Policy:
 
     def export(self, file: Any, outputs: str | Sequence[str] = ("action",)) -> bytes:
         """Write one checked ONNX file that leads from raw observation to env action, and return its content."""
-        from rl_preproc.policy.compiler import to_onnx
+        from rl_preproc.runtime.compiler import to_onnx
 
         target = Location.of(file).free_for(".onnx")
         self._warn_of_a_trained_module()
@@ -218,7 +219,7 @@ class Policy:
 
     def __repr__(self) -> str:
         name = self.description.algorithm or self.description.network.name
-        return f"Policy({name}, {describe(self.observation_space)} -> {describe(self.action_space)})"
+        return f"Policy({name}, {format_space(self.observation_space)} -> {format_space(self.action_space)})"
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import dataclasses
 from rl_preproc.checkpoints.description import AgentID, Description, Reader
 from rl_preproc.checkpoints.saved import fingerprint
 from rl_preproc.errors import CheckpointError
-from rl_preproc.spaces import describe
+from rl_preproc.spaces import format_space
 
 
 def select(reader: Reader, module_id: str | None, agent_id: AgentID | None) -> Description:
@@ -19,7 +19,7 @@ def select(reader: Reader, module_id: str | None, agent_id: AgentID | None) -> D
         if known and str(agent_id) not in known:
             raise CheckpointError(f"there is no agent {agent_id!r}; this checkpoint has {reader.agent_ids}.")
         agent_id = known.get(str(agent_id), agent_id)
-        return reader.describe(module_id or _module_of(reader, agent_id), agent_id)
+        return reader.read_policy(module_id or _module_of(reader, agent_id), agent_id)
     if module_id is None:
         if len(reader.module_ids) > 1:
             agents = f", or agent_id, one of {reader.agent_ids}" if reader.agent_ids else ""
@@ -28,10 +28,10 @@ def select(reader: Reader, module_id: str | None, agent_id: AgentID | None) -> D
             )
         (module_id,) = reader.module_ids
     if len(reader.agent_ids) < 2:
-        return reader.describe(module_id, next(iter(reader.agent_ids), None))
+        return reader.read_policy(module_id, next(iter(reader.agent_ids), None))
     # The agent matters only where the agents that this module can serve are treated differently.
     served = [agent for agent in reader.agent_ids if reader.mapped_module(agent) in (None, module_id)]
-    candidates = [one for agent in served or reader.agent_ids if fits(one := reader.describe(module_id, agent))]
+    candidates = [one for agent in served or reader.agent_ids if fits(one := reader.read_policy(module_id, agent))]
     if len({fingerprint(dataclasses.replace(one, agent_id=None)) for one in candidates}) != 1:
         agents = str([one.agent_id for one in candidates] or reader.agent_ids)
         raise CheckpointError(
@@ -45,7 +45,7 @@ def _module_of(reader: Reader, agent_id: AgentID) -> str:
         return reader.module_ids[0]
     if (mapped := reader.mapped_module(agent_id)) in reader.module_ids:
         return str(mapped)
-    fitting = [module for module in reader.module_ids if fits(reader.describe(module, agent_id))]
+    fitting = [module for module in reader.module_ids if fits(reader.read_policy(module, agent_id))]
     if len(fitting) != 1:
         raise CheckpointError(
             f"agent {agent_id!r} could act through any of {fitting or reader.module_ids}. Pass module_id (for a "
@@ -56,11 +56,13 @@ def _module_of(reader: Reader, agent_id: AgentID) -> str:
 
 def fits(policy: Description) -> bool:
     """Whether the agent's spaces allow it to act through this module."""
-    from rl_preproc.policy.steps import build_steps
+    from rl_preproc.graph.steps import build_steps
 
-    if describe(policy.action_space) != describe(policy.network.settings["action_space"]):
+    if format_space(policy.action_space) != format_space(policy.network.settings["action_space"]):
         return False
     if policy.user_code:
         return True
     steps = build_steps(policy)
-    return describe(steps[-1].output_space if steps else policy.observation_space) == describe(policy.network_space)
+    return format_space(steps[-1].output_space if steps else policy.observation_space) == format_space(
+        policy.network_space
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 
 from rl_preproc.errors import InputError
-from rl_preproc.spaces import categories, describe, fits_shape
+from rl_preproc.spaces import categories, fits_shape, format_space
 
 NOT_FINITE = "makes the network give NaN or infinity, as values near float32's limit do. Mend or clip its values"
 _PLAIN_TYPES = frozenset({np.ndarray, int, float, bool, np.float32, np.float64, np.int64})
@@ -34,7 +34,7 @@ def conform(values: np.ndarray, space: Any, dtype: np.dtype, label: str) -> tupl
     if values.shape[1:] != space.shape or not values.ndim:
         values = _reshaped(values, space, label)
     if values.dtype.kind not in "biuf":
-        raise InputError(f"{label} holds values of type {values.dtype}, but {describe(space)} needs numbers.")
+        raise InputError(f"{label} holds values of type {values.dtype}, but {format_space(space)} needs numbers.")
     if dtype.kind == "f":
         if values.dtype != dtype:
             with np.errstate(over="ignore"):
@@ -58,7 +58,7 @@ def expectation(space: Any) -> str:
     if space.dtype.kind == "f":
         return "finite numbers"
     low, high = _range(space, space.dtype)
-    return f"whole numbers from {np.min(low)} to {np.max(high)} for {describe(space)}"
+    return f"whole numbers from {np.min(low)} to {np.max(high)} for {format_space(space)}"
 
 
 def _range(space: Any, dtype: np.dtype) -> tuple[Any, Any]:
@@ -87,4 +87,4 @@ def wrong_shape(found: tuple[int, ...], space: Any, label: str) -> InputError:
         hint = 'If the values are spread over columns, pass them in order, as in obs_column=["x", "x_dot", ...].'
     else:
         hint = f"Pass a batch; for a single row add a leading axis, as in {label}[None]."
-    return InputError(f"{label} has {has} a row, but this policy takes {describe(space)}. {hint}")
+    return InputError(f"{label} has {has} a row, but this policy takes {format_space(space)}. {hint}")

@@ -1,0 +1,32 @@
+"""Find steps and networks by scanning their folders, so that a new one is a single file."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from typing import Any
+
+from rl_preproc.checkpoints.description import Part
+from rl_preproc.errors import UnsupportedError
+from rl_preproc.graph.parts import Component
+
+USER_CODE = "user code"
+
+
+def class_for(part: Part, package: str, kind: str) -> Any:
+    """The `Component` in one of the package's files whose `names` hold the part's."""
+    found = _classes(package).get(USER_CODE if part.code else part.name)
+    if found is None:
+        raise UnsupportedError(f"the {kind} {part.name} is not supported; docs/checkpoints.md lists what is.")
+    return found
+
+
+@functools.cache
+def _classes(package: str) -> dict[str, type[Component]]:
+    files = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    members = (
+        cls for file in files for _, cls in inspect.getmembers(importlib.import_module(file.name), inspect.isclass)
+    )
+    return {name: cls for cls in members if issubclass(cls, Component) for name in vars(cls).get("names", ())}

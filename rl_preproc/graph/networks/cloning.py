@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from ray.rllib.algorithms.bc.torch.default_bc_torch_rl_module import DefaultBCTorchRLModule
+
+from rl_preproc.checkpoints.description import Description
+from rl_preproc.graph.distributions import Distribution
+from rl_preproc.graph.networks import load_weights
+from rl_preproc.graph.networks.rl_module import RLModuleNetwork, apply_head
+from rl_preproc.graph.parts import Memory, Tensors
+
+
+class BehaviourCloning(RLModuleNetwork):
+    names = ("DefaultBCTorchRLModule", "BCTorchRLModule")
+
+    def __init__(self, policy: Description) -> None:
+        super().__init__(policy)
+        self.build(DefaultBCTorchRLModule, policy)
+        # Earlier Ray versions called the two parts `encoder` and `pi`.
+        renamed = {re.sub(r"^pi\.", "_pi_head.", re.sub(r"^encoder", "_encoder", k)): k for k in policy.weights}
+        load_weights(self.module, {new: policy.weights[old] for new, old in renamed.items()})
+        self.distribution = Distribution(policy.action_space)
+        self.offers = {"dist_inputs", "embedding"}
+
+    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+        encoder, head = self.module.children()
+        embedding = self.encode(encoder, obs, memory)
+        return {"embedding": embedding, "dist_inputs": apply_head(head, embedding)}

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gymnasium.spaces import Dict, Space, Tuple
+
+from rl_preproc.checkpoints.description import Description, Part
+from rl_preproc.errors import UnsupportedError
+from rl_preproc.graph.parts import Memory, Tensors, flatten_leaf
+from rl_preproc.graph.steps import Step
+from rl_preproc.spaces import categories, children, order_is_open
+
+
+class OldPreprocessor(Step):
+    """The old stack's flattening, which has its own key order and honours `start`."""
+
+    names = ("ObsPreprocessor",)
+
+    def __init__(self, part: Part, space: Space, policy: Description) -> None:
+        super().__init__(part, space, policy)
+        self.output_space = policy.network_space
+        self.sorts = part.settings.get("dict_order") != "space"
+
+    def forward(self, obs: Tensors, memory: Memory) -> Tensors:
+        return {"obs": _flatten(self.space, "obs", obs, self.sorts).reshape(-1, *self.output_space.shape or ())}
+
+
+def _flatten(space: Any, name: str, obs: Tensors, sorts: bool) -> torch.Tensor:
+    if isinstance(space, Dict | Tuple):
+        # RLlib pairs a plain dict's values, sorted by key, with the parts in the space's own order. Where
+        # those do not match up, the env must have given an OrderedDict in that order.
+        own_order = isinstance(space, Dict) and not (sorts and order_is_open(space))
+        parts = space.spaces.items() if own_order else children(space)  # type: ignore[union-attr]
+        return torch.cat([_flatten(part, f"{name}.{key}", obs, sorts) for key, part in parts or ()], 1)
+    value = obs[name]
+    if categories(space):
+        return flatten_leaf(space, value - value.new_tensor(space.start))
+    # RLlib takes any array of these two shapes for Atari's screen or its memory.
+    if space.shape == (210, 160, 3):
+        raise UnsupportedError("the old stack's GenericPixelPreprocessor, for 210x160 images, is not supported.")
+    return (value.float() - 128) / 128 if space.shape == (128,) else flatten_leaf(space, value)

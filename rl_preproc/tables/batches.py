@@ -1,0 +1,93 @@
+"""DataFrames and dicts of arrays, to Arrow and back. Columns that the policy does not read are not touched."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from rl_preproc.errors import InputError
+from rl_preproc.policy.values import as_array
+from rl_preproc.tables import arrays
+from rl_preproc.tables.stage import Stage
+
+_UNREADABLE = (ValueError, TypeError, LookupError, NotImplementedError, OverflowError)
+
+
+def apply(stage: Stage, batch: Any) -> Any:
+    if isinstance(batch, pa.Table):
+        return stage(batch)
+    if isinstance(batch, pa.RecordBatch):
+        return pa.RecordBatch.from_struct_array(arrays.contiguous(stage(pa.table(batch)).to_struct_array()))
+    if not isinstance(batch, pd.DataFrame | Mapping):
+        raise InputError(
+            f"expected an Arrow table, a pandas DataFrame or a dict of arrays, but got {type(batch)}. Convert a "
+            "Polars frame with .to_arrow(), pass a Ray Dataset to transform, and a bare array to Policy.predict."
+        )
+    stage.settings.check_names(list(map(str, batch)))
+    columns, needed = {}, stage.settings.inputs
+    for label in batch:
+        if str(label) in needed:
+            try:
+                columns[str(label)] = to_arrow(batch[label], arrays.from_rows)
+            except _UNREADABLE as error:
+                raise InputError(f"cannot read column {label!r} as numbers of one form: {error}") from error
+        elif "sampled_action" in stage.settings.outputs:  # Other columns tell rows apart.
+            with contextlib.suppress(*_UNREADABLE):
+                columns[str(label)] = to_arrow(batch[label])
+    if len({len(column) for column in columns.values()}) > 1:
+        raise InputError(f"the columns differ in length: { ({name: len(x) for name, x in columns.items()}) }.")
+    added = dict(zip(stage.settings.added, stage.compute(pa.table(columns))))
+    if isinstance(batch, Mapping):
+        return {**batch, **{name: to_numpy(column) for name, column in added.items()}}
+    return batch.assign(**{name: _cells(to_numpy(column)) for name, column in added.items()})
+
+
+def to_arrow(values: Any, stack: Callable[[np.ndarray], pa.Array] = arrays.from_numpy) -> arrays.Column:
+    """A column from any sequence of rows. `stack` makes it from rows that are arrays of one shape."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, Mapping | tuple):
+        parts = values.items() if isinstance(values, Mapping) else enumerate(values)
+        fields = {str(key): arrays.contiguous(to_arrow(part, stack)) for key, part in parts}
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if isinstance(values, pd.Series) and values.dtype != object:
+        return pa.array(values)
+    if not isinstance(values, list):
+        values = as_array(values)
+        if values.dtype != object:
+            return arrays.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
+    if any(hasattr(kind, "detach") or kind is np.ma.MaskedArray for kind in set(map(type, values))):
+        values = [None if row is None else as_array(row).tolist() for row in values]
+    first: Any = next((row for row in values if row is not None), None)
+    if isinstance(first, Mapping):
+        keys = dict.fromkeys(key for row in values for key in row or ())
+        return to_arrow({key: [row and row.get(key) for row in values] for key in keys}, stack)
+    if isinstance(first, tuple) and not all(map(np.isscalar, first)):
+        return to_arrow(tuple([row and row[i] for row in values] for i in range(len(first))), stack)
+    if getattr(first, "ndim", 1) != 1 or hasattr(first, "to_numpy"):
+        if all(getattr(row, "shape", None) == np.shape(first) for row in values):
+            return stack(np.stack([np.asarray(row) for row in values]))
+        values = [None if row is None else np.asarray(row).tolist() for row in values]
+    return pa.array(list(values), from_pandas=True)
+
+
+def to_numpy(column: pa.Array) -> Any:
+    """An array with a row axis, or a dict of them for a struct. Nulls are NaN."""
+    if pa.types.is_struct(column.type):
+        return {field.name: to_numpy(part) for field, part in zip(column.type, column.flatten())}
+    if not isinstance(column, pa.ExtensionArray):
+        return column.to_numpy(zero_copy_only=False, writable=True)
+    values, null = arrays.to_numpy(column, (), "an output")
+    return arrays.with_nan(values, null) if null.any() else values.copy()
+
+
+def _cells(values: Any) -> np.ndarray:
+    if isinstance(values, dict):
+        rows = [dict(zip(values, row)) for row in zip(*map(_cells, values.values()))]
+        return np.fromiter(rows, object, len(rows))
+    return values if values.ndim == 1 else np.fromiter(values, object, len(values))

@@ -1,0 +1,1 @@
+"""Training on a policy's outputs with Ray Train."""
