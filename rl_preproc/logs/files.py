@@ -13,7 +13,7 @@ from rl_preproc.logs.readers.csv_source import CsvSource
 from rl_preproc.logs.readers.json_lines import JsonSource
 from rl_preproc.logs.readers.parquet import ParquetSource
 from rl_preproc.storage import Location
-from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.options import ColumnOptions
 
 _SOURCES: dict[str, type[Source]] = {"parquet": ParquetSource, "csv": CsvSource, "jsonl": JsonSource}
 _ENDINGS = {"parquet": "parquet", "pq": "parquet", "csv": "csv", "tsv": "csv"} | dict.fromkeys(

@@ -57,6 +57,15 @@ def storage(column: Column) -> pa.Array:
     return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
+def with_wide_dictionaries(schema: pa.Schema) -> pa.Schema:
+    """pandas gives few categories a narrow index, which those of several tables together may overflow."""
+    for index, field in enumerate(schema):
+        if pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32:
+            wide = pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered)
+            schema = schema.set(index, field.with_type(wide))
+    return schema
+
+
 def no_rows(schema: pa.Schema) -> pa.Table:
     """`Schema.empty_table` fails on tensors in a struct, and on those that were made from NumPy arrays."""
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
@@ -185,7 +194,7 @@ def from_numpy(values: np.ndarray, bad: np.ndarray | None = None) -> pa.Array:
         return pa.array(values, mask=bad)
     size, mask = math.prod(values.shape[1:]), None
     if bad is not None and values.dtype.kind == "f":
-        values = with_nan(values, bad)
+        values = fill_rows(values, bad, np.nan)
     elif bad is not None:
         mask = np.repeat(bad, size)
     flat = pa.array(values.reshape(-1), mask=mask)
@@ -193,8 +202,18 @@ def from_numpy(values: np.ndarray, bad: np.ndarray | None = None) -> pa.Array:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, values.shape[1:]), lists)
 
 
-def with_nan(values: np.ndarray, bad: np.ndarray) -> np.ndarray:
-    return np.where(bad.reshape(-1, *[1] * (values.ndim - 1)), np.nan, values)
+def fill_rows(values: np.ndarray, rows: np.ndarray, filler: float | np.ndarray) -> np.ndarray:
+    return np.where(rows.reshape(-1, *[1] * (values.ndim - 1)), filler, values)
+
+
+def count_bad(output: pa.Array) -> int:
+    """The bad rows of an output. Each is null or NaN throughout, so its first number tells."""
+    values = storage(output)
+    if pa.types.is_struct(values.type):
+        return count_bad(values.field(0))
+    if is_list(values.type):
+        return count_bad(pc.list_element(values, 0))
+    return int(values.is_null(nan_is_null=True).true_count)
 
 
 def from_rows(values: np.ndarray) -> pa.Array:

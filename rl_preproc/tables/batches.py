@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,12 @@ from rl_preproc.policy.values import as_array
 from rl_preproc.tables import arrays
 from rl_preproc.tables.stage import Stage
 
+Batch: TypeAlias = pa.Table | pa.RecordBatch | pd.DataFrame | Mapping[Any, Any]
+
 _UNREADABLE = (ValueError, TypeError, LookupError, NotImplementedError, OverflowError)
 
 
-def apply(stage: Stage, batch: Any) -> Any:
+def apply(stage: Stage, batch: Batch) -> Batch:
     if isinstance(batch, pa.Table):
         return stage(batch)
     if isinstance(batch, pa.RecordBatch):
@@ -28,20 +30,20 @@ def apply(stage: Stage, batch: Any) -> Any:
             f"expected an Arrow table, a pandas DataFrame or a dict of arrays, but got {type(batch)}. Convert a "
             "Polars frame with .to_arrow(), pass a Ray Dataset to transform, and a bare array to Policy.predict."
         )
-    stage.settings.check_names(list(map(str, batch)))
-    columns, needed = {}, stage.settings.inputs
+    stage.options.check_names(list(map(str, batch)))
+    columns, needed = {}, set(stage.options.inputs)
     for label in batch:
         if str(label) in needed:
             try:
                 columns[str(label)] = to_arrow(batch[label], arrays.from_rows)
             except _UNREADABLE as error:
                 raise InputError(f"cannot read column {label!r} as numbers of one form: {error}") from error
-        elif "sampled_action" in stage.settings.outputs:  # Other columns tell rows apart.
+        elif "sampled_action" in stage.options.outputs:  # Other columns tell rows apart.
             with contextlib.suppress(*_UNREADABLE):
                 columns[str(label)] = to_arrow(batch[label])
     if len({len(column) for column in columns.values()}) > 1:
         raise InputError(f"the columns differ in length: { ({name: len(x) for name, x in columns.items()}) }.")
-    added = dict(zip(stage.settings.added, stage.compute(pa.table(columns))))
+    added = dict(zip(stage.options.added, stage.compute(pa.table(columns))))
     if isinstance(batch, Mapping):
         return {**batch, **{name: to_numpy(column) for name, column in added.items()}}
     return batch.assign(**{name: _cells(to_numpy(column)) for name, column in added.items()})
@@ -83,7 +85,7 @@ def to_numpy(column: pa.Array) -> Any:
     if not isinstance(column, pa.ExtensionArray):
         return column.to_numpy(zero_copy_only=False, writable=True)
     values, null = arrays.to_numpy(column, (), "an output")
-    return arrays.with_nan(values, null) if null.any() else values.copy()
+    return arrays.fill_rows(values, null, np.nan) if null.any() else values.copy()
 
 
 def _cells(values: Any) -> np.ndarray:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
@@ -13,6 +11,7 @@ from rl_preproc.runtime.program import Program, Runner
 from rl_preproc.spaces import Arrays
 from rl_preproc.tables import arrays
 from rl_preproc.tables.identity import hash_ids
+from rl_preproc.tables.options import ColumnOptions
 
 # Multiplications that take as long as the call for one step does.
 _CALL_COST = 2**20
@@ -21,7 +20,8 @@ _CALL_COST = 2**20
 class Episodes:
     """`order` lists the rows episode by episode, in time; `starts` and `lengths` say where each one lies."""
 
-    def __init__(self, table: pa.Table, episode_column: str, step_column: str) -> None:
+    def __init__(self, table: pa.Table, options: ColumnOptions) -> None:
+        episode_column, step_column = options.episode_column, str(options.step_column)
         ids = _ids(table[episode_column])
         if ids.null_count or (pa.types.is_floating(ids.type) and ids.is_nan().true_count):
             raise InputError(f"column {episode_column!r} has nulls; every row needs an episode id.")
@@ -47,6 +47,8 @@ class Episodes:
 
     def spoiled(self, own: np.ndarray, later: np.ndarray) -> np.ndarray:
         """The rows from a row of `own` on, or after a row of `later`, in their episodes."""
+        if not own.any() and not later.any():
+            return own
         own, later = own[self.order], later[self.order]
         before = np.cumsum(own | later) - (own | later)
         result = np.empty_like(own)
@@ -94,19 +96,20 @@ class Episodes:
         return result
 
 
-def _ids(column: Any) -> pa.Array:
+def _ids(column: arrays.Column) -> pa.Array:
     ids = arrays.storage(column)
     if pa.types.is_nested(ids.type):
         raise InputError(f"the episode ids have the type {ids.type}; expected a number or text in each row.")
     return ids
 
 
-def buckets(ids: Any, count: int) -> np.ndarray:
-    """A bucket for each episode id, the same in every process and for every width of integer."""
-    return (hash_rows([hash_ids(_ids(ids))], len(ids)) % np.uint64(count)).astype(np.int32)
+def buckets(table: pa.Table, options: ColumnOptions, count: int) -> np.ndarray:
+    """A bucket for each row by its episode, the same in every process and for every width of integer."""
+    ids = hash_ids(_ids(table[options.episode_column]))
+    return (hash_rows([ids], len(ids)) % np.uint64(count)).astype(np.int32)
 
 
-def _fault(episode: Any, steps: np.ndarray, column: str) -> str:
+def _fault(episode: object, steps: np.ndarray, column: str) -> str:
     if len(repeated := steps[1:][np.diff(steps) == 0]):
         return (
             f"episode {episode!r} has step {repeated[0]:g} repeated in column {column!r}. Drop duplicate rows, or "

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from rl_preproc.tables import arrays
-from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.columns import POSITION
+from rl_preproc.tables.options import ColumnOptions
 
 
 def hash_ids(column: arrays.Column) -> np.ndarray:
@@ -28,15 +29,16 @@ def hash_ids(column: arrays.Column) -> np.ndarray:
     return pd.util.hash_array(as_bytes, categorize=False)[encoded.indices.to_numpy()]
 
 
-def row_identity(table: pa.Table, settings: ColumnOptions, positions: np.ndarray | None) -> list[np.ndarray]:
+def row_identity(table: pa.Table, options: ColumnOptions) -> list[np.ndarray]:
     """What tells rows with equal observations apart, so that they draw independently.
 
     That is the episode, step and agent where those are named. Otherwise it is the row's position, in its whole
-    dataset if `positions` are given. Its other scalars count too, so that two batches do not repeat each other.
+    dataset where that is known. Its other scalars count too, so that two batches do not repeat each other.
     """
-    if settings.episode_column is not None and settings.step_column is not None:
-        names = (settings.episode_column, settings.step_column, settings.agent_column)
+    if options.names_steps:
+        names = (options.episode_column, options.step_column, options.agent_column)
         return [hash_ids(table[name]) for name in names if name is not None]
-    others = [column for name, column in zip(table.column_names, table.columns) if name not in settings.obs_columns]
+    observed = set(options.obs_columns)
+    others = [column for name, column in zip(table.column_names, table.columns) if name not in observed]
     scalars = [hash_ids(column) for column in others if arrays.holds_scalars(column.type)]
-    return [np.arange(len(table)) if positions is None else positions, *scalars]
+    return scalars if POSITION in table.column_names else [np.arange(len(table)), *scalars]

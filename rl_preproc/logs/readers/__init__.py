@@ -13,7 +13,7 @@ from pyarrow.fs import FileInfo
 from rl_preproc.errors import InputError, RLPreprocError
 from rl_preproc.logs.readers.numbers import FieldPath, Span, is_number, map_leaf_types
 from rl_preproc.storage import Location, hiding_secrets
-from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.options import ColumnOptions
 
 COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 BATCH_BYTES = 2**23
