@@ -2,4 +2,4 @@
 
 METRIC = "env_runners/episode_return_mean"
 MAX_STEPS = 100_000
-GPU_SHARE = 0.25  # What a worker takes, so that Train workers fit beside it.
+RESOURCE_TIMEOUT_S = 900  # Long enough for an autoscaler to bring a GPU node.

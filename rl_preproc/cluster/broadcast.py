@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 import ray
 from ray import cloudpickle
 
+from rl_preproc.cluster.connection import ensure_ray
+
 T = TypeVar("T")
 
 _KEPT = 4
@@ -19,6 +21,7 @@ class Handle(Generic[T]):
     """Travels to workers in place of the value."""
 
     def __init__(self, value: T) -> None:
+        ensure_ray()
         # Bytes, so that no worker can write to arrays that others share.
         self._ref = ray.put(cloudpickle.dumps(value))
 
@@ -43,8 +46,7 @@ class Broadcast(Generic[T]):
         return Broadcast, (self.value,)
 
     def handle(self) -> Handle[T]:
-        if not ray.is_initialized():
-            ray.init()
+        ensure_ray()
         context = ray.get_runtime_context()
         connection = context.get_node_id(), context.get_job_id()
         if self._put is None or self._put[0] != connection:

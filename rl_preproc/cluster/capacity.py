@@ -1,25 +1,28 @@
-"""Refuse a plan that can never be scheduled, since Ray would wait for ever."""
+"""One rule for room: refuse what can never fit a local Ray, and otherwise wait aloud until a deadline."""
 
 from __future__ import annotations
 
+import json
 import logging
 import time
-import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import ray
-from ray.util import get_current_placement_group, placement_group, placement_group_table, remove_placement_group
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.util import get_current_placement_group, placement_group, remove_placement_group
 
-from rl_preproc.cluster.autoscaling import may_grow
+from rl_preproc.cluster.connection import ensure_ray, is_client
 from rl_preproc.errors import SchedulingError
 
 logger = logging.getLogger("rl_preproc")
 
-_PATIENCE_S = 15
-_SIGN = "rl_preproc-asking:"
+_REMINDER_S = 60
+_HOLDERS = (
+    "Actors, Tune trials or other jobs may hold the rest: stop those that are done, as with algo.stop(), or lower "
+    "max_concurrent_trials."
+)
 
 
 @dataclass(frozen=True)
@@ -30,98 +33,89 @@ class Need:
     each: Mapping[str, float]
     count: int = 1
 
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {name: amount for name, amount in self.each.items() if amount}
 
-def require(needs: Sequence[Need], fix: str, wait: bool = True) -> None:
-    """Raise `SchedulingError`, with the arithmetic, unless the cluster has room or may grow.
 
-    With `wait`, what others go on holding counts too. Without it the plan queues behind them, and says so.
-    """
-    if not ray.is_initialized():
-        ray.init()
-    held = _held_by_caller()
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if shortfall := _shortfall([*held, *needs], ray.cluster_resources(), "has") or _misfit(needs, nodes):
-        if not may_grow():
-            raise SchedulingError(f"{shortfall} {fix}")
-        logger.warning("%s Waiting for the autoscaler.", shortfall)
+def refuse_impossible(needs: Sequence[Need], fix: str) -> None:
+    """Raise `SchedulingError`, with the arithmetic, if the needs exceed a Ray that cannot grow."""
+    ensure_ray()
+    if (shortfall := _beyond_cluster(needs)) and _is_local():
+        raise SchedulingError(f"{shortfall} {fix}")
+
+
+def wait_for(needs: Sequence[Need], fix: str, timeout: float) -> None:
+    """Return once the needs are free. The request is a placement group, which an autoscaler sees too."""
+    refuse_impossible(needs, fix)
+    bundles = [need.bundle for need in needs for _ in range(need.count) if need.bundle]
+    if not bundles:
         return
-    if wait:
-        _wait_until_free(needs, fix)
-    elif shortfall := _shortfall(needs, ray.available_resources(), "has free"):
-        logger.warning("%s It will wait for the actors or jobs that hold the rest.", shortfall)
-
-
-def _wait_until_free(needs: Sequence[Need], fix: str) -> None:
-    deadline, warned = time.monotonic() + _PATIENCE_S, False
-    while shortfall := _shortfall(needs, ray.available_resources(), "has free"):
-        if _another_trial_is_training():
-            if not warned:
-                logger.warning("%s Waiting for another trial to finish.", shortfall)
-            deadline, warned = time.monotonic() + _PATIENCE_S, True
-        if time.monotonic() > deadline:
-            if may_grow():
-                return
-            raise SchedulingError(
-                f"{shortfall} The rest is held by actors, Tune trials or other jobs. Stop those that are done, as "
-                f"with algo.stop(), lower max_concurrent_trials, or queue behind them with check_resources=False. {fix}"
-            )
-        time.sleep(0.25)
-
-
-@contextmanager
-def asking() -> Iterator[None]:
-    """Show other Tune trials that this one's resources are freed only after it has been given more."""
-    own = get_current_placement_group() if ray.is_initialized() else None
-    sign = own and placement_group([{"memory": 1}], name=f"{_SIGN}{own.id.hex()}:{uuid.uuid4().hex}")
+    group, deadline = placement_group(bundles), time.monotonic() + timeout
     try:
-        yield
+        is_free = group.wait(1)
+        while not is_free:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise SchedulingError(
+                    f"{_what_is_lacking(needs)} Gave up after {timeout:g} s; resource_timeout (--resource-timeout) "
+                    f"sets that. {fix}"
+                )
+            logger.warning("%s Waiting for up to %.0f s more.", _what_is_lacking(needs), left)
+            # Unlike group.wait, this lends a calling task's CPU back.
+            is_free = bool(ray.wait([group.ready()], timeout=min(left, _REMINDER_S))[0])
     finally:
-        if sign:
-            remove_placement_group(sign)
+        remove_placement_group(group)
+
+
+def _is_local() -> bool:
+    """Whether `ray.init` started this Ray, which then has its one node for good. Ray notes that in its store."""
+    if is_client():
+        return False
+    noted = internal_kv_get_gcs_client().internal_kv_get(b"CLUSTER_METADATA", b"cluster")
+    return bool(json.loads(noted or "{}").get("ray_init_cluster"))
+
+
+def _what_is_lacking(needs: Sequence[Need]) -> str:
+    if shortfall := _beyond_cluster(needs):
+        return f"{shortfall} Only more nodes can help, from an autoscaler or from you."
+    shortfall = _shortfall(needs, ray.available_resources(), "has free")
+    return f"{shortfall or 'The free resources lie on different nodes, and this plan does not fit them.'} {_HOLDERS}"
+
+
+def _beyond_cluster(needs: Sequence[Need]) -> str | None:
+    return _shortfall([*held_by_caller(), *needs], ray.cluster_resources(), "has") or _misfit(needs)
 
 
 def _shortfall(needs: Sequence[Need], supply: Mapping[str, float], verb: str) -> str | None:
-    for resource in sorted({name for need in needs for name in need.each}):
-        users = [(need, need.each[resource]) for need in needs if need.each.get(resource)]
-        total = sum(need.count * amount for need, amount in users)
-        if total > supply.get(resource, 0) + 1e-6:
-            terms = " + ".join(f"{need.count} x {amount:g} for {need.what}" for need, amount in users)
-            return (
-                f"This plan needs {total:g} {resource} ({terms}), but the cluster {verb} {supply.get(resource, 0):g}."
-            )
+    for resource in sorted({name for need in needs for name in need.bundle}):
+        users = [need for need in needs if resource in need.bundle]
+        total, present = sum(need.count * need.each[resource] for need in users), supply.get(resource, 0)
+        if total > present + 1e-6:
+            terms = " + ".join(f"{need.count} x {need.each[resource]:g} for {need.what}" for need in users)
+            return f"This plan needs {total:g} {resource} ({terms}), but the cluster {verb} {present:g}."
     return None
 
 
-def _misfit(needs: Sequence[Need], nodes: Sequence[Mapping[str, float]]) -> str | None:
+def _misfit(needs: Sequence[Need]) -> str | None:
     """Totals can suffice while no node has room for one holder."""
-    for need in needs:
-        each = {name: amount for name, amount in need.each.items() if amount}
-        room = sum(min(int(node.get(name, 0) / each[name] + 1e-6) for name in each) for node in nodes if each)
-        if each and room < need.count:
-            return f"This plan needs {need.count} x {each} for {need.what}, but the cluster's nodes fit {room}."
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    for need in (need for need in needs if need.bundle):
+        room = sum(holders_that_fit(need.bundle, node) for node in nodes)
+        if room < need.count:
+            return f"This plan needs {need.count} x {need.bundle} for {need.what}, but the cluster's nodes fit {room}."
     return None
 
 
-def _held_by_caller() -> list[Need]:
-    if group := get_current_placement_group():
-        held: Counter[str] = Counter()
-        for bundle in group.bundle_specs:
-            held.update(bundle)
-        return [Need("the Tune trial or worker group that runs this code", held)]
-    if _in_worker():
-        return [Need("the task or actor that runs this code", ray.get_runtime_context().get_assigned_resources())]
-    return []
+def holders_that_fit(bundle: Mapping[str, float], supply: Mapping[str, float]) -> int:
+    return min(int(supply.get(name, 0) / amount + 1e-6) for name, amount in bundle.items())
 
 
-def _in_worker() -> bool:
-    # A driver's worker id is its job id padded with f.
-    return not ray.get_runtime_context().get_worker_id().endswith("f" * 32)
-
-
-def _another_trial_is_training() -> bool:
-    """Whether some placement group will end without being given more, unlike those that are `asking`."""
-    if not get_current_placement_group():
-        return False
-    groups = {key: group["name"] for key, group in placement_group_table().items() if group["state"] == "CREATED"}
-    askers = {name.split(":")[1] for name in groups.values() if name.startswith(_SIGN)}
-    return any(key not in askers and not name.startswith(_SIGN) for key, name in groups.items())
+def held_by_caller() -> list[Need]:
+    group = None if is_client() else get_current_placement_group()
+    if group is None:
+        return []
+    held: Counter[str] = Counter()
+    for bundle in group.bundle_specs:
+        held.update(bundle)
+    return [Need("the Tune trial or worker group that runs this code", held)]

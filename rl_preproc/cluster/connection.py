@@ -1,13 +1,13 @@
-"""A Ray for the length of one job."""
+"""The connection to Ray."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
+import ray.util.client
 
 from rl_preproc.errors import SchedulingError
 
@@ -17,9 +17,14 @@ def is_named(address: str | None = None) -> bool:
     return bool(address or os.environ.get("RAY_ADDRESS") or ray.is_initialized())
 
 
-def starts_on_loopback() -> bool:
-    """Whether a Ray started now would stay off the network. No argument of ray.init can make it so."""
-    return os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1" if sys.platform == "linux" else "0") == "0"
+def ensure_ray() -> None:
+    if not ray.is_initialized():
+        ray.init()
+
+
+def is_client() -> bool:
+    """Whether this process is connected through ray://."""
+    return bool(ray.util.client.ray.is_connected())
 
 
 @contextmanager
