@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from rl_preproc.cli import options
-from rl_preproc.defaults import GPU_SHARE
+from rl_preproc.defaults import RESOURCE_TIMEOUT_S
 
 
 def _column(name: str, text: str) -> Any:
@@ -49,10 +49,14 @@ def _column(name: str, text: str) -> Any:
 )
 @click.option("--recording/--no-recording", default=None, help="RLlib wrote the input.  [default: from the columns]")
 @click.option("--raw-recording", is_flag=True, help="The RLlib recording was made without a filter.")
+@click.option("--engine", type=click.Choice(["ray", "threads"]), help="[default: ray if a cluster is named]")
+@click.option(
+    "--resource-timeout", default=RESOURCE_TIMEOUT_S, type=float, show_default=True, help="Seconds to wait for room."
+)
 @click.option("--address", help="A Ray cluster.  [default: RAY_ADDRESS, or a local Ray]")
 @options.device
 @click.option(
-    "--num-gpus", type=float, default=GPU_SHARE, show_default=True, help="A worker's share, with --device cuda."
+    "--num-gpus", type=click.FloatRange(0, 1, min_open=True), help="A Ray worker's share, with --device cuda."
 )
 @options.loading
 def features(checkpoint: str, input: str, output: str, obs_column: list[str], **settings: Any) -> None:

@@ -4,33 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import ray
 from tqdm import tqdm
 
-from rl_preproc.cluster import capacity, connection
+from rl_preproc.cluster import capacity, connection, gpus
 from rl_preproc.cluster.tasks import run_tasks
-from rl_preproc.defaults import GPU_SHARE
+from rl_preproc.defaults import RESOURCE_TIMEOUT_S
 from rl_preproc.errors import InputError, OutputError
 from rl_preproc.features.folder import Folder, Job, Manifest
-from rl_preproc.features.plan import Task, plan
-from rl_preproc.features.work import Worker, is_dealt
+from rl_preproc.features.work import DealPiece, ScoreBucket, ScorePiece, Task, Worker
 from rl_preproc.logs import recorded
 from rl_preproc.logs.files import find_files
-from rl_preproc.logs.readers import ReadFailure, ReadOptions, Source, naming_file
-from rl_preproc.logs.schemas import common_schema
+from rl_preproc.logs.logs import Logs, LogStage
+from rl_preproc.logs.pieces import cut
+from rl_preproc.logs.readers import ReadFailure, ReadOptions
 from rl_preproc.policy.agents import Agents
+from rl_preproc.runtime.threads import in_threads, usable_cores
 from rl_preproc.storage import Location
 from rl_preproc.tables import arrays
-from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.options import ColumnOptions
 from rl_preproc.tables.stage import Stage
+
+Options = TypeVar("Options", ColumnOptions, ReadOptions)
+Engine = Callable[[Sequence[Task]], Any]  # Gives a generator of the rows that each task finished.
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,11 @@ def generate_features(
     output: Any,
     *,
     overwrite: bool = False,
+    engine: str | None = None,
     address: str | None = None,
     raw_recording: bool = False,
-    num_gpus: float = GPU_SHARE,
+    num_gpus: float | None = None,
+    resource_timeout: float = RESOURCE_TIMEOUT_S,
     progress: bool = True,
     **options: Any,
 ) -> Features:
@@ -61,46 +65,49 @@ def generate_features(
 
     Args:
         checkpoint: What `PolicyPreprocessor` takes as its policy.
-        input: A file, folder or URI of Parquet, CSV or JSON Lines, or of RLlib's recordings.
+        input: What `PolicyPreprocessor.read` takes: files, folders, globs or URIs.
         output: The feature folder or its URI.
         overwrite: Replace the result of a different job, once the new one is whole.
-        address: The Ray cluster to join. By default a running Ray, `RAY_ADDRESS`, or a local one.
+        engine: "ray" or "threads". By default Ray if one runs in this process or is named, and else threads.
+        address: The Ray cluster to join. By default `RAY_ADDRESS`, or a local Ray.
         raw_recording: The RLlib recording holds the env's own observations, unchanged by connectors.
-        num_gpus: The share of a GPU that each worker takes, for a policy on "cuda".
+        num_gpus: The share of a GPU that each Ray worker takes, for a policy on "cuda".
+        resource_timeout: The seconds to wait for a cluster to have room.
         progress: Show a bar on a terminal.
-        **options: Those of `PolicyPreprocessor`, and `format`, `encoding`, `delimiter`, `decimal`,
-            `quoting` and `recording`.
+        **options: Those of `PolicyPreprocessor` and of its `read`.
     """
     began = time.perf_counter()
-    settings, reading = _take(ColumnOptions, options), _take(ReadOptions, options)
+    columns, reading = _take(ColumnOptions, options), _take(ReadOptions, options)
+    on_ray = _wants_ray(engine, address)
     root = Location.of(output)
     files = find_files(Location.of(input), root, reading.format)
-    policies = Agents(checkpoint, options).routed(by_agent=settings.agent_column is not None)
-    prints = {str(agent): policy.fingerprint for agent, policy in policies.items()}
+    policies = Agents(checkpoint, options).routed(by_agent=columns.agent_column is not None)
+    fingerprints = {str(agent): policy.fingerprint for agent, policy in policies.items()}
     job = Job(
-        policy_fingerprint=policies[None].fingerprint if None in policies else prints,
+        policy_fingerprint=policies[None].fingerprint if None in policies else fingerprints,
         inputs=[{"path": str(file.location), "size": file.size, "modified_ns": file.modified_ns} for file in files],
-        settings=dataclasses.asdict(settings) | _stored(reading),
+        settings=dataclasses.asdict(columns) | _stored(reading),
     )
     folder, new_rows = Folder(root, job, overwrite), 0
     with folder.locked():
         if manifest := folder.finished():
             folder.tidy()
         else:
-            sources = [file.scan(reading, settings) for file in files]
-            if not raw_recording:
-                recorded.require_raw_observations(policies.values(), sources)
-            stage = recorded.with_recorded_actions(Stage.of(policies, settings), sources)
-            worker = _checked_worker(stage, sources, folder)
-            gpus = num_gpus if any(policy.device != "cpu" for policy in policies.values()) else 0
-            manifest, new_rows = _run(worker, sources, folder, address, gpus, progress)
-    return Features(
-        str(root), manifest.rows, new_rows, manifest.bad_rows, manifest.columns, time.perf_counter() - began
-    )
+            logs = Logs.scan(files, reading, columns)
+            stage = recorded.fit_stage(Stage.of(policies, columns), policies.values(), logs.sources, raw_recording)
+            worker = Worker(LogStage(stage, logs), logs.schema, folder.claim)
+            on_gpu = any(policy.device != "cpu" for policy in policies.values())
+            running = _on_ray(worker, address, on_gpu, num_gpus, resource_timeout) if on_ray else _on_threads(worker)
+            with running as run:
+                parts, new_rows = _write_parts(run, logs, stage, folder, progress)
+            manifest = _publish(worker.stage, folder, parts, logs.rows)
+    seconds = time.perf_counter() - began
+    return Features(str(root), manifest.rows, new_rows, manifest.bad_rows, manifest.columns, seconds)
 
 
-def _take(cls: Callable[..., Any], options: dict[str, Any]) -> Any:
-    return cls(**{field.name: options.pop(field.name) for field in dataclasses.fields(cls) if field.name in options})  # type: ignore[arg-type]
+def _take(cls: type[Options], options: dict[str, Any]) -> Options:
+    names = [field.name for field in dataclasses.fields(cls) if field.name in options]
+    return cls(**{name: options.pop(name) for name in names})
 
 
 def _stored(reading: ReadOptions) -> dict[str, object]:
@@ -112,71 +119,63 @@ def _stored(reading: ReadOptions) -> dict[str, object]:
     return stored
 
 
-def _checked_worker(stage: Stage, sources: list[Source], folder: Folder) -> Worker:
-    """Whatever the schemas can show to be wrong fails here, before anything is written."""
-    sources = [source for source in sources if source.schema]
-    for source in sources:
-        with naming_file(source.file):
-            stage.settings.check_names(list(dict.fromkeys([*source.schema.names, *source.partition])))
-    schema = common_schema(sources) if sources else pa.schema(dict.fromkeys(stage.settings.inputs, pa.null()))
-    worker = Worker(stage, schema, folder.claim)
-    worker.apply(arrays.no_rows(schema))
-    return worker
+def _wants_ray(engine: str | None, address: str | None) -> bool:
+    if engine not in (None, "ray", "threads"):
+        raise InputError(f"engine is {engine!r}; expected 'ray' or 'threads'.")
+    if engine == "threads" and address:
+        raise InputError("address names a Ray cluster, but engine is 'threads'; leave one of them out.")
+    return engine == "ray" if engine else connection.is_named(address)
 
 
-def _run(
-    worker: Worker, sources: list[Source], folder: Folder, address: str | None, gpus: float, progress: bool
-) -> tuple[Manifest, int]:
-    dealing, writing = plan(worker.stage, sources, folder)
-    total, new_rows = sum(source.rows for source in sources), 0
-    with ExitStack() as stack:
-        # Starting Ray takes longer than a job of a few tasks.
-        large = total > 2 * worker.stage.task_rows
-        on_ray = connection.is_named(address) or (large and connection.starts_on_loopback())
-        if on_ray:
-            stack.enter_context(connection.connected(address))
-            need = capacity.Need("the policy", {"CPU": 1, "GPU": gpus})
-            capacity.require([need], "Use a larger cluster" + (", or --device cpu." if gpus else "."), wait=False)
-
-        def run(tasks: list[Task]) -> Iterator[int]:
-            if not on_ray:
-                return map(worker, tasks)
-            return run_tasks(
-                worker, tasks, 2 * int(ray.cluster_resources().get("CPU", 0)) + 2, num_cpus=1, num_gpus=gpus
-            )
-
-        cuts = [[piece.stop for piece in task.pieces] for task in dealing + writing]
-        folder.begin(str([len(writing), cuts, worker.schema.types, worker.stage.settings.raw_actions]))
-        done = folder.done(len(writing))
-        left = [task for index, task in enumerate(writing) if index not in done]
-        initial = sum(part.rows for part in done.values())
-        bar = stack.enter_context(
-            tqdm(total=total, initial=initial, unit=" rows", unit_scale=True, leave=False, disable=not progress or None)
-        )
-        try:
-            list(run([task for task in dealing if left and not is_dealt(task.target)]))
-            for rows in run(left):
-                new_rows += rows
-                bar.update(rows)
-        except InputError as error:
-            if not isinstance(error, ReadFailure):
-                folder.abandon()
-            raise
-        return _publish(worker, folder, len(writing), total), new_rows
+@contextmanager
+def _on_threads(worker: Worker) -> Iterator[Engine]:
+    yield lambda tasks: in_threads(worker, tasks, min(usable_cores(), len(tasks)))
 
 
-def _count_bad(output: pa.Array) -> int:
-    """A bad row's output is null or NaN throughout, so its first number tells."""
-    values = arrays.storage(output)
-    if pa.types.is_struct(values.type):
-        return _count_bad(values.field(0))
-    if arrays.is_list(values.type):
-        return _count_bad(pc.list_element(values, 0))
-    return int(values.is_null(nan_is_null=True).true_count)
+@contextmanager
+def _on_ray(worker: Worker, address: str | None, on_gpu: bool, share: float | None, timeout: float) -> Iterator[Engine]:
+    with connection.connected(address):
+        num_gpus = gpus.share(share) if on_gpu else 0
+        fix = "Use a larger cluster, or --device cpu." if on_gpu else "Use a larger cluster, or --engine threads."
+        capacity.wait_for([capacity.Need("the policy", {"CPU": 1, "GPU": num_gpus})], fix, timeout)
+        yield partial(run_tasks, worker, num_gpus=num_gpus)
 
 
-def _publish(worker: Worker, folder: Folder, count: int, total: int) -> Manifest:
-    parts, settings = folder.done(count), worker.stage.settings
+def _write_parts(run: Engine, logs: Logs, stage: Stage, folder: Folder, progress: bool) -> tuple[int, int]:
+    """Write the parts that earlier runs have not. Gives the number of parts, and of the rows that were new."""
+    pieces = cut(logs.sources, stage)
+    dealing: list[DealPiece] = []
+    scoring: list[Task] = [ScorePiece(folder.part(i), piece) for i, piece in enumerate(pieces or [[]])]
+    if stage.needs_episodes and pieces:
+        count = stage.partitions(logs.rows, logs.size)
+        dealing = [DealPiece(folder.staging / f"{i:05}.dealt", piece, count) for i, piece in enumerate(pieces)]
+        dealt = [task.target for task in dealing]
+        scoring = [ScoreBucket(folder.part(i), i, dealt) for i in range(count)]
+    cuts = [[(rows.position, rows.stop) for rows in piece] for piece in pieces]
+    folder.begin(str([len(scoring), cuts, logs.schema.types, stage.options.raw_actions]))
+
+    done = folder.done(len(scoring))
+    left = [task for index, task in enumerate(scoring) if index not in done]
+    old_rows, new_rows = sum(part.rows for part in done.values()), 0
+    bar = tqdm(
+        total=logs.rows, initial=old_rows, unit=" rows", unit_scale=True, leave=False, disable=not progress or None
+    )
+    try:
+        with bar:
+            for tasks in ([task for task in dealing if left and not task.is_done()], left):
+                with closing(run(tasks)) as results:
+                    for rows in results:
+                        new_rows += rows
+                        bar.update(rows)
+    except InputError as error:
+        if not isinstance(error, ReadFailure):
+            folder.abandon()
+        raise
+    return len(scoring), new_rows
+
+
+def _publish(stage: LogStage, folder: Folder, count: int, total: int) -> Manifest:
+    parts, options = folder.done(count), stage.stage.options
     if len(parts) != count:
         raise OutputError(
             f"only {len(parts)} of {count} parts in {folder.root} can be read back. Check the storage and that no "
@@ -186,16 +185,16 @@ def _publish(worker: Worker, folder: Folder, count: int, total: int) -> Manifest
         folder.abandon()
         raise InputError(f"the input had {total:,} rows, but {rows:,} came out. Did it change meanwhile? Run again.")
     bad_rows = 0
-    if settings.on_bad_rows == "null":
+    if options.on_bad_rows == "null":
         for part in parts.values():
             with part.file.open() as stream:
-                batches = pq.ParquetFile(stream).iter_batches(columns=settings.added[:1])
-                bad_rows += sum(_count_bad(batch[0]) for batch in batches)
+                batches = pq.ParquetFile(stream).iter_batches(columns=options.added[:1])
+                bad_rows += sum(arrays.count_bad(batch[0]) for batch in batches)
     manifest = Manifest(
         **folder.job.model_dump(),
         rows=rows,
         bad_rows=bad_rows,
-        columns=[*worker.schema.names, *settings.added],
+        columns=stage.no_rows.column_names,
         parts={folder.published(index).name: part.file.info().size for index, part in sorted(parts.items())},
     )
     folder.commit(manifest, parts)

@@ -17,7 +17,14 @@ def _is_recording(source: Source) -> bool:
     return source.is_packed or recordings.has_recorded_columns(source.schema.names)
 
 
-def require_raw_observations(policies: Iterable[Policy], sources: list[Source]) -> None:
+def fit_stage(stage: Stage, policies: Iterable[Policy], sources: list[Source], raw_recording: bool) -> Stage:
+    """The stage as these files need it, unless they would get a step twice."""
+    if not raw_recording:
+        _require_raw_observations(policies, sources)
+    return _with_recorded_actions(stage, sources)
+
+
+def _require_raw_observations(policies: Iterable[Policy], sources: list[Source]) -> None:
     recording = next(filter(_is_recording, sources), None)
     steps = [part for policy in policies for part in policy.description.observation_steps]
     changing = [part.name for part in steps if part.code or part.name == "MeanStdFilter"]
@@ -29,11 +36,11 @@ def require_raw_observations(policies: Iterable[Policy], sources: list[Source]) 
         )
 
 
-def with_recorded_actions(stage: Stage, sources: list[Source]) -> Stage:
+def _with_recorded_actions(stage: Stage, sources: list[Source]) -> Stage:
     """RLlib records actions before unsquashing, whereas other logs hold what the env received."""
-    settings = stage.settings
+    options = stage.options
     unsquashes = any(program.unsquashed for program in stage.programs.values())
-    if settings.raw_actions or not unsquashes or settings.action_column not in recordings.ACTION_COLUMNS:
+    if options.raw_actions or not unsquashes or options.action_column not in recordings.ACTION_COLUMNS:
         return stage
     recorded = [source for source in sources if source.rows and _is_recording(source)]
     plain = [source for source in sources if source.rows and not _is_recording(source)]
@@ -48,4 +55,4 @@ def with_recorded_actions(stage: Stage, sources: list[Source]) -> Stage:
                 f"{source.file} has only some columns of an RLlib recording. Pass --recording if RLlib wrote its "
                 "actions, which are then not yet unsquashed, or --no-recording if they are as the env received them."
             )
-    return dataclasses.replace(stage, settings=dataclasses.replace(settings, raw_actions=bool(recorded)))
+    return dataclasses.replace(stage, options=dataclasses.replace(options, raw_actions=bool(recorded)))
