@@ -14,6 +14,18 @@ def random_table(rows, width=4):
     return pa.table({"id": np.arange(rows), "obs": pa.FixedSizeListArray.from_arrays(values, width)})
 
 
+STEPS = {"episode_column": "e", "step_column": "t"}
+
+
+def episode_table(lengths):
+    table = random_table(sum(lengths)).append_column("e", [np.repeat(np.arange(len(lengths)), lengths)])
+    return table.append_column("t", [np.concatenate(list(map(np.arange, lengths)))])
+
+
+def collect(ds):
+    return pa.concat_tables(ds.iter_batches(batch_size=None, batch_format="pyarrow"))
+
+
 def die(folder, times):
     """Kill this process, unless that has happened so many times already."""
     for index in range(times):
@@ -43,11 +55,12 @@ class Spy:
         die(self.folder, self.kills)
         time.sleep(self.pause)
         self._note("rows", f"{len(feed['obs'])} ")
+        self._note("gpu", os.environ.get("CUDA_VISIBLE_DEVICES", "") + " ")
         return self.runner(feed)
 
 
 def spied(pre, folder, pause=0, kills=0):
-    for program in pre.broadcast.value.programs.values():
+    for program in pre.stage.programs.values():
         object.__setattr__(program, "runner", Spy(program.runner, folder, pause, kills))
     return pre
 

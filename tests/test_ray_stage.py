@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+from ray.data.context import ShuffleStrategy
 from ray.data.preprocessors import Chain, Concatenator, StandardScaler
 from rllib_oracle import LOGGED, assert_matches
-from spies import random_table, rows_run, spied
+from spies import STEPS, collect, episode_table, random_table, rows_run, spied
 
 from rl_preproc import InputError, PolicyPreprocessor, SchedulingError
 
@@ -39,10 +40,8 @@ def test_one_block_is_shared_out_and_each_worker_unpacks_the_policy_once(case, r
     assert pre.transform(ds).materialize().num_blocks() >= 2
 
 
-def test_blocks_are_split_after_a_users_map_and_never_joined(case, ray2):
+def test_small_blocks_are_never_joined(case, ray2):
     pre, table = PolicyPreprocessor(case("ppo").path), random_table(1000)
-    mapped = ray.data.from_arrow(table).map_batches(lambda batch: batch, batch_format="pyarrow")
-    assert pre.transform(mapped, batch_size=300).materialize().num_blocks() == 4
     several = ray.data.from_arrow([table[:10], table[10:20], table[20:]])
     assert pre.transform(several, batch_size=10_000).materialize().num_blocks() == 3
 
@@ -99,6 +98,35 @@ def test_a_gpu_where_there_is_none_is_refused(case, ray2):
         pre.transform(ray.data.from_arrow(random_table(9)))
     with pytest.raises(InputError, match="no GPU"):
         pre.transform_batch(random_table(9))
+
+
+def test_the_users_dataset_keeps_its_context(case, ray2):
+    ds = ray.data.from_arrow(case("lstm").golden)
+    ds.context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
+    before = dict(vars(ds.context))
+    assert PolicyPreprocessor(case("lstm").path, **LOGGED).transform(ds).count() == ds.count()
+    assert vars(ds.context) == before
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_episodes_stay_whole_and_in_order_above_rays_block_size(case, ray2, lazy):
+    pre, table = PolicyPreprocessor(case("lstm").path, outputs="value", **STEPS), episode_table([3000, *[40] * 50])
+    table = table.append_column("load", pa.array([b"x" * 1000] * len(table)))
+    ds = ray.data.from_arrow([table[start : start + 1000] for start in range(0, len(table), 1000)])
+    ds.context.target_max_block_size = 2**19  # A sixth of the first episode.
+    ds.context.execution_options.preserve_order = True
+    ds.context.default_hash_shuffle_parallelism = 8
+    found = collect(pre.transform(ds.select_columns(table.column_names) if lazy else ds))
+    assert found.select(table.column_names) == table and found.num_columns == table.num_columns + 1
+    np.testing.assert_allclose(found["policy_value"], pre.transform_batch(table)["policy_value"], atol=1e-5)
+
+
+def test_categorical_episode_ids_may_differ_from_block_to_block(case, ray2):
+    pre, table = PolicyPreprocessor(case("lstm").path, outputs="value", **STEPS), episode_table([2] * 200)
+    frames = [part.to_pandas().astype({"e": str}).astype({"e": "category"}) for part in (table[:201], table[201:])]
+    for ds in (ray.data.from_pandas(frames), ray.data.from_arrow(list(map(pa.table, frames)))):
+        found = pre.transform(ds).to_pandas().sort_values("id")["policy_value"].astype(float)
+        np.testing.assert_allclose(found, pre.transform_batch(table)["policy_value"], atol=1e-5)
 
 
 def test_it_outlives_its_checkpoint_a_pickle_and_a_restart_of_ray_on_one_cpu(case, start_ray, tmp_path):

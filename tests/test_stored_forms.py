@@ -7,9 +7,10 @@ import pytest
 import ray
 from ray.data.extensions import ArrowTensorArray
 from rllib_oracle import numbers
+from spies import collect
 
 from rl_preproc import PolicyPreprocessor, generate_features
-from rl_preproc.training.tensors import Tensors
+from rl_preproc.training.tensors import TensorColumns
 
 VECTORS = {
     "list": lambda x: pa.array(x.tolist()),
@@ -27,10 +28,6 @@ def stored(column, form):
     return column if values.ndim == 1 else VECTORS[form](values)
 
 
-def collected(ds):
-    return pa.concat_tables(ds.iter_batches(batch_format="pyarrow"))
-
-
 @pytest.mark.parametrize("form", VECTORS)
 @pytest.mark.parametrize("name", ["nested", "cnn"])
 def test_every_interface_reads_every_form(case, ray2, tmp_path, name, form):
@@ -41,12 +38,15 @@ def test_every_interface_reads_every_form(case, ray2, tmp_path, name, form):
     pq.write_table(table, tmp_path / "in.parquet")
     results = [
         pre.transform_batch(table),
-        collected(pre.transform(ray.data.from_arrow([table[:9], table[9:]]))),
-        pq.read_table(generate_features(path, tmp_path / "in.parquet", tmp_path / "out", outputs="value").path),
+        collect(pre.transform(ray.data.from_arrow([table[:9], table[9:]]))),
+        collect(pre.read(tmp_path / "in.parquet")),
+        pq.read_table(
+            generate_features(path, tmp_path / "in.parquet", tmp_path / "out", outputs="value", engine="threads").path
+        ),
     ]
     for result in (result.sort_by(order) for result in results):
         np.testing.assert_allclose(result["policy_value"], golden["value"], atol=1e-4)
         np.testing.assert_array_equal(numbers(result["unread"]), numbers(golden["obs"]))
-        batch = ray.data.from_arrow(Tensors([pre.broadcast.value]).convert(result)).take_batch(3)
+        batch = ray.data.from_arrow(TensorColumns([pre.stage]).convert(result)).take_batch(3)
         column, shape = ("obs.b.2", (3, 2, 2)) if name == "nested" else ("obs", (3, 10, 10, 1))
         assert batch[column].shape == shape

@@ -7,19 +7,25 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
 import ray
 from ray.data import Preprocessor
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.cluster import gpus
 from rl_preproc.cluster.broadcast import Broadcast
-from rl_preproc.data import ray_stage
-from rl_preproc.defaults import GPU_SHARE
-from rl_preproc.errors import UnsupportedError
+from rl_preproc.data import plan
+from rl_preproc.data.workers import Workers
+from rl_preproc.errors import InputError, UnsupportedError
+from rl_preproc.logs import recorded
+from rl_preproc.logs.files import find_files
+from rl_preproc.logs.logs import Logs
+from rl_preproc.logs.readers import ReadOptions
 from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
 from rl_preproc.tables import batches
-from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.options import ColumnOptions
 from rl_preproc.tables.stage import Stage
 
 FORMAT_VERSION = 1
@@ -31,7 +37,7 @@ class PolicyPreprocessor(Preprocessor):
 
     Example:
         >>> pre = PolicyPreprocessor("runs/ppo/checkpoint_000003", outputs=["action", "value"])
-        >>> pre.transform(ray.data.read_parquet("logs")).write_parquet("features")
+        >>> pre.read("logs").write_parquet("features")
 
     Args:
         policy: A `Policy`, a source that `Policy.from_checkpoint` takes, or a dict of either by agent id.
@@ -46,7 +52,8 @@ class PolicyPreprocessor(Preprocessor):
         seed: Fixes the draws of `sampled_action`.
         raw_actions: The logged actions are the network's own, before unsquashing, as in RLlib's recordings.
         on_bad_rows: "error", or "null" to give null outputs to rows that have no valid input.
-        num_gpus: The share of a GPU that each worker takes, for a policy on "cuda".
+        num_gpus: The share of a GPU that each worker takes, for a policy on "cuda". By default a whole one where
+            the cluster has several, and else a quarter.
         **loading: Further arguments of `Policy.from_checkpoint`, where `policy` is a source.
     """
 
@@ -67,26 +74,38 @@ class PolicyPreprocessor(Preprocessor):
         *,
         raw_actions: bool = False,
         on_bad_rows: str = "error",
-        num_gpus: float = GPU_SHARE,
+        num_gpus: float | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
-        self.settings = ColumnOptions(
-            obs_column,
-            outputs,
-            prefix,
-            episode_column,
-            step_column,
-            action_column,
-            reward_column,
-            agent_column,
-            seed,
-            raw_actions,
-            on_bad_rows,
+        self.options = ColumnOptions(
+            obs_column=obs_column,
+            outputs=outputs,
+            prefix=prefix,
+            episode_column=episode_column,
+            step_column=step_column,
+            action_column=action_column,
+            reward_column=reward_column,
+            agent_column=agent_column,
+            seed=seed,
+            raw_actions=raw_actions,
+            on_bad_rows=on_bad_rows,
         )
+        if num_gpus is not None and not 0 < num_gpus <= 1:
+            raise InputError(f"num_gpus is {num_gpus}; expected a share of one GPU, above 0 and up to 1.")
         self.policies = Agents(policy, loading).routed(by_agent=agent_column is not None)
-        self.num_gpus = num_gpus if any(one.device != "cpu" for one in self.policies.values()) else 0
-        self.broadcast = Broadcast(Stage.of(self.policies, self.settings))
+        self.num_gpus = num_gpus
+        self.broadcast = Broadcast(Stage.of(self.policies, self.options))
+
+    @property
+    def stage(self) -> Stage:
+        return self.broadcast.value
+
+    @property
+    def gpu_share(self) -> float:
+        """What each Ray worker takes on the present cluster."""
+        on_gpu = any(policy.device != "cpu" for policy in self.policies.values())
+        return gpus.share(self.num_gpus) if on_gpu else 0
 
     @property
     def policy(self) -> Any:
@@ -94,10 +113,43 @@ class PolicyPreprocessor(Preprocessor):
         return self.policies.get(None) or self.policies
 
     def get_input_columns(self) -> list[str]:
-        return self.settings.inputs
+        return self.options.inputs
 
     def get_output_columns(self) -> list[str]:
-        return self.settings.added
+        return self.options.added
+
+    def read(
+        self,
+        paths: Any,
+        *,
+        format: str | None = None,
+        encoding: str = "utf-8",
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        quoting: str | None = None,
+        recording: bool | None = None,
+        raw_recording: bool = False,
+        concurrency: int | None = None,
+    ) -> ray.data.Dataset:
+        """Files as a lazy Dataset with the policy's columns. It is faster than `transform` after one of Ray's reads.
+
+        Args:
+            paths: A file, folder, glob or URI, or a list of them: Parquet, CSV, JSON Lines or RLlib's recordings.
+            format: "parquet", "csv" or "jsonl". By default the files' ending tells.
+            encoding: Of text files.
+            delimiter: Of CSV. By default the header tells.
+            decimal: Of CSV, "." or ",". By default the numbers tell.
+            quoting: Of CSV: "none" if quotes are ordinary characters, "strict" if each pair is meant.
+            recording: Whether RLlib wrote the files. By default their columns tell.
+            raw_recording: The RLlib recording holds the env's own observations, unchanged by connectors.
+            concurrency: The most workers that apply the policy at a time.
+        """
+        reading = ReadOptions(
+            format=format, encoding=encoding, delimiter=delimiter, decimal=decimal, quoting=quoting, recording=recording
+        )
+        logs = Logs.scan(find_files(Location.of(paths), Location.of("/nowhere"), format), reading, self.options)
+        stage = recorded.fit_stage(self.stage, self.policies.values(), logs.sources, raw_recording)
+        return plan.read(logs, stage, Workers(num_gpus=self.gpu_share, concurrency=concurrency))
 
     def _transform(
         self,
@@ -105,23 +157,31 @@ class PolicyPreprocessor(Preprocessor):
         batch_size: int | None,
         num_cpus: float | None = None,
         memory: float | None = None,
-        concurrency: Any = None,
+        concurrency: int | tuple[int, ...] | None = None,
     ) -> ray.data.Dataset:
-        options = {"batch_size": batch_size, "num_cpus": num_cpus, "memory": memory, "concurrency": concurrency}
-        return ray_stage.plan(ds, self.broadcast, self.num_gpus, **options)
+        if not isinstance(ds, ray.data.Dataset):
+            raise InputError(
+                f"expected a Ray Dataset, but got {type(ds).__name__}. Pass paths to read, and a table in memory to "
+                "transform_batch."
+            )
+        if batch_size and (isinstance(batch_size, str) or batch_size < 0):
+            raise InputError(f"batch_size is {batch_size!r}; expected a positive number of rows, or None.")
+        most = max(concurrency) if isinstance(concurrency, tuple) else concurrency
+        workers = Workers(num_gpus=self.gpu_share, num_cpus=num_cpus, memory=memory, concurrency=most)
+        return plan.transform(ds, self.broadcast, workers, batch_size)
 
-    def _transform_batch(self, data: Any) -> Any:
-        return batches.apply(self.broadcast.value, data)
+    def _transform_batch(self, data: batches.Batch) -> batches.Batch:
+        return batches.apply(self.stage, data)
 
-    def _transform_arrow(self, table: Any) -> Any:
-        return self.broadcast.value(table)
+    def _transform_arrow(self, table: pa.Table) -> pa.Table:
+        return self.stage(table)
 
     def save(self, folder: Any) -> None:
         """Store the policy with its column settings, as in a Train checkpoint's folder. No pickle, no code."""
         root = Location.of(folder)
         for index, policy in enumerate(self.policies.values()):
             policy.save(root / f"policy_{index}")
-        settings = dataclasses.asdict(self.settings)
+        settings = dataclasses.asdict(self.options)
         content = {"format_version": FORMAT_VERSION, "agents": list(self.policies), "settings": settings}
         (root / _SETTINGS).replace(json.dumps(content, indent=1).encode())
 
@@ -140,4 +200,4 @@ class PolicyPreprocessor(Preprocessor):
             return cls(policies.get(None) or policies, **content["settings"])
 
     def __repr__(self) -> str:
-        return f"PolicyPreprocessor({self.policy!r}, {self.settings.inputs} -> {self.settings.added})"
+        return f"PolicyPreprocessor({self.policy!r}, {self.options.inputs} -> {self.options.added})"

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import ray
 
-from rl_preproc.cluster import capacity
+from rl_preproc.cluster import capacity, gpus
 from rl_preproc.cluster.connection import connected
 from rl_preproc.cluster.tasks import run_tasks
-from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
+from rl_preproc.defaults import MAX_STEPS, RESOURCE_TIMEOUT_S
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation.episode import Episode
 from rl_preproc.evaluation.play import Player, shares
@@ -32,6 +32,7 @@ def evaluate(
     metrics: Mapping[str, Metric] | Sequence[Metric] | Metric | None = None,
     *,
     max_steps: int = MAX_STEPS,
+    resource_timeout: float = RESOURCE_TIMEOUT_S,
     **loading: Any,
 ) -> Report:
     """Play exactly `episodes` greedy episodes. The result is the same on any number of workers.
@@ -45,6 +46,7 @@ def evaluate(
         workers: Ray tasks at a time; 0 stays in this process. By default, the free CPUs of a running Ray.
         metrics: Functions from an `Episode` to a number, by name.
         max_steps: Where an episode that has not ended is cut.
+        resource_timeout: The seconds to wait for a GPU, for a policy on "cuda".
         **loading: Further arguments of `Policy.from_checkpoint`, where `policy` is a source.
     """
     if not isinstance(metrics, Mapping):
@@ -59,7 +61,7 @@ def evaluate(
     parts = shares(episodes)
     player = Player.of(Agents.of(policy, loading), env, seed, max_steps, record=bool(metrics))
     work = functools.partial(_score, player, list(metrics.values()))
-    rows = sorted(row for share in _run(work, parts, workers, player.on_gpu) for row in share)
+    rows = sorted(row for share in _run(work, parts, workers, player.on_gpu, resource_timeout) for row in share)
     _, returns, lengths, cut, *measured = map(np.array, zip(*rows))
     if cut.any():
         logging.getLogger("rl_preproc").warning("%d episodes were cut at max_steps=%d.", cut.sum(), max_steps)
@@ -80,7 +82,9 @@ def _number(value: Any) -> float:
         raise InputError(f"a metric returned a {type(value).__name__}; expected one number an episode.") from error
 
 
-def _run(work: Callable[[list[range]], Any], parts: list[range], workers: int | None, on_gpu: bool) -> Iterator[Any]:
+def _run(
+    work: Callable[[list[range]], Any], parts: list[range], workers: int | None, on_gpu: bool, timeout: float
+) -> Iterator[Any]:
     if workers is None:
         workers = int(ray.available_resources().get("CPU", 0)) if ray.is_initialized() and not on_gpu else 0
     if not workers:
@@ -88,8 +92,7 @@ def _run(work: Callable[[list[range]], Any], parts: list[range], workers: int | 
         return
     with connected():
         # Where the callers hold every CPU, as Train workers may, they lend theirs while they wait.
-        resources = {"num_cpus": float(ray.available_resources().get("CPU", 0) >= 1)}
-        if on_gpu:
-            capacity.require([capacity.Need("the policy", {"GPU": GPU_SHARE})], "Use workers=0, or device='cpu'.")
-            resources["num_gpus"] = GPU_SHARE
-        yield from run_tasks(work, [[share] for share in parts], workers, **resources)
+        num_cpus = 1 if ray.available_resources().get("CPU", 0) >= 1 else 0
+        num_gpus = gpus.share(None) if on_gpu else 0
+        capacity.wait_for([capacity.Need("the policy", {"GPU": num_gpus})], "Use workers=0, or device='cpu'.", timeout)
+        yield from run_tasks(work, [[share] for share in parts], at_once=workers, num_cpus=num_cpus, num_gpus=num_gpus)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import ray.data
 
-from rl_preproc.cluster.broadcast import Broadcast, Handle
-from rl_preproc.cluster.failures import bounded_attempts
-from rl_preproc.data.blocks import map_tables
-from rl_preproc.defaults import GPU_SHARE, MAX_STEPS
+from rl_preproc.cluster import gpus
+from rl_preproc.cluster.broadcast import Handle
+from rl_preproc.data.workers import Workers, with_own_context
+from rl_preproc.defaults import MAX_STEPS
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation.play import Player, shares
 from rl_preproc.policy.agents import Agents
@@ -31,21 +32,19 @@ def rollouts(
     spaces = [program.observation_space for program in player.programs.values()]
     if ColumnFormat(spaces).flat_type is not None and any(map(children, spaces)):
         raise InputError("rollouts cannot put agents with different Dict or Tuple observations in one column.")
-    options = {"num_gpus": GPU_SHARE} if player.on_gpu else {}
-    ds = ray.data.range(len(parts), override_num_blocks=len(parts))
-    return map_tables(ds, play_episodes, fn_args=(Broadcast(player).handle(), parts), **options)
+    workers = Workers(num_gpus=gpus.share(None) if player.on_gpu else 0)
+    ds = with_own_context(ray.data.range(len(parts), override_num_blocks=len(parts)))
+    return workers.map_blocks(ds, _play_shares, Handle((player, parts)), gpu_batch_rows=1)
 
 
-def play_episodes(numbers: pa.Table, handle: Handle[Player], parts: list[range]) -> pa.Table:
-    player, tables = handle.get(), []
+def _play_shares(game: tuple[Player, list[range]], numbers: pa.Table) -> Iterator[pa.Table]:
+    (player, parts), tables = game, []
     programs = player.programs.values()
     formats = {
         "obs": ColumnFormat([program.observation_space for program in programs]),
         "action": ColumnFormat([program.action_space for program in programs]),
     }
-    with bounded_attempts():
-        played = list(player.play([parts[number] for number in numbers["id"].to_pylist()]))
-    for episode in played:
+    for episode in player.play([parts[number] for number in numbers["id"].to_pylist()]):
         for agent, steps in (episode.agents or {None: episode}).items():
             program, count = player.programs[agent], len(steps.actions)
             columns: dict[str, Any] = {"episode_id": np.full(count, episode.index), "t": np.arange(count)}
@@ -60,4 +59,4 @@ def play_episodes(numbers: pa.Table, handle: Handle[Player], parts: list[range])
                 }
                 columns[name] = formats[name].encode(space, name, values)
             tables.append(pa.table({**columns, "reward": steps.rewards}))
-    return pa.concat_tables(tables).combine_chunks()
+    yield pa.concat_tables(tables).combine_chunks()
