@@ -106,6 +106,9 @@ def test_a_worker_that_holds_the_last_cpu_gets_the_data_of_lost_nodes(case, node
     fitting = threading.Thread(target=trainer.fit, daemon=True)  # Only the main thread can add a node.
     fitting.start()
     wait_for(lambda: isinstance(trainer.datasets["train"], ray.data.dataset.MaterializedDataset))
+    blocks = trainer.datasets["train"].to_arrow_refs()
+    holders = {node for place in ray.experimental.get_object_locations(blocks).values() for node in place["node_ids"]}
+    assert holders and ray.get_runtime_context().get_node_id() not in holders
     lost = list(nodes.worker_nodes)
     nodes.add_node(num_cpus=1, resources={"late": 1})
     wait_for((tmp_path / "training").exists)
@@ -113,7 +116,7 @@ def test_a_worker_that_holds_the_last_cpu_gets_the_data_of_lost_nodes(case, node
         nodes.remove_node(node, allow_graceful=False)
     (tmp_path / "lost").touch()
     fitting.join(120)
-    assert (tmp_path / "rows").read_text() == "200000"
+    assert (tmp_path / "rows").read_text() == "200000" and not list(tmp_path.glob("rl-preproc-data-*"))
 
 
 def test_a_users_class_travels_and_what_it_imports_is_named(case, ray2, tmp_path, monkeypatch):
@@ -189,7 +192,6 @@ def test_data_three_times_the_object_store_goes_through(case, start_ray, tmp_pat
         }
 
     start_ray(4, object_store_memory=store)
-    blocks = 150 if ray.__version__.startswith("2.53.") else 30  # docs/clusters.md has that version's limit.
-    ds = ray.data.range(rows, override_num_blocks=blocks).map_batches(widen)
+    ds = ray.data.range(rows, override_num_blocks=30).map_batches(widen)
     _, ranks = fit(pre, {"train": ds}, tmp_path, stream=stream)
     assert [seen["rows"] for seen in ranks] == [rows, rows]

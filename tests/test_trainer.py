@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,14 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 from ray import train, tune
+from ray.data.preprocessors import Chain, Concatenator
 from rllib_oracle import LOGGED, assert_matches
 from spies import random_table, rows_run, spied
 
 import rl_preproc
 from rl_preproc import InputError, Policy, PolicyPreprocessor, PolicyTorchTrainer, SchedulingError
 from rl_preproc.cluster import capacity
-from rl_preproc.training.tensors import Tensors
+from rl_preproc.training.tensors import TensorColumns
 
 
 def two_epochs(config):
@@ -62,7 +64,7 @@ def test_two_workers_on_two_cpus_reuse_one_pass_of_the_policy(case, ray2, tmp_pa
         returns = [rl_preproc.evaluate(policy, episodes=4, workers=n).returns.tolist() for n in (None, 2)]
         return {"fingerprint": rl_preproc.get_policy().fingerprint, "returns": returns}
 
-    result, ranks = fit(pre, {"train": ray.data.read_parquet(tmp_path / "data.parquet")}, tmp_path, extra=extra)
+    result, ranks = fit(pre, {"train": tmp_path / "data.parquet"}, tmp_path, extra=extra)
     assert [seen["rows"] for seen in ranks] == [1000, 1000]
     assert rows_run(tmp_path) == 1000
     assert ranks[0]["shapes"] == {
@@ -97,16 +99,17 @@ def test_fewer_rows_than_workers_is_an_error(case, ray2, tmp_path, stream):
         fit(PolicyPreprocessor(case("ppo").path), datasets, tmp_path, stream=stream, check_resources=False)
 
 
-def test_cpus_held_by_a_forgotten_actor_are_named(case, ray2, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("rl_preproc.cluster.capacity._PATIENCE_S", 1)
+def test_a_busy_cluster_is_waited_for_aloud_until_the_deadline(case, ray2, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("rl_preproc.cluster.capacity._REMINDER_S", 0.5)
     actor = ray.remote(num_cpus=1)(type("Holder", (), {"ready": lambda self: True})).remote()
     ray.get(actor.ready.remote())
     pre = PolicyPreprocessor(case("ppo").path)
     try:
-        with pytest.raises(SchedulingError, match=r"has free 1.*algo.stop"):
-            fit(pre, small(), tmp_path)
-        capacity.require([capacity.Need("a job", {"CPU": 2})], "", wait=False)
-        assert "It will wait for the actors" in caplog.text
+        with pytest.raises(SchedulingError, match=r"has free 1.*algo.stop.*Gave up after 2 s"):
+            fit(pre, small(), tmp_path, resource_timeout=2)
+        assert caplog.text.count("Waiting for up to") >= 2
+        threading.Timer(2, ray.kill, [actor]).start()
+        capacity.wait_for([capacity.Need("a job", {"CPU": 2})], "", 60)
     finally:
         ray.kill(actor)
 
@@ -114,7 +117,7 @@ def test_cpus_held_by_a_forgotten_actor_are_named(case, ray2, tmp_path, monkeypa
 def _tune(pre, folder, workers, trials):
     def trial(config):
         try:
-            _, ranks = fit(pre, small(), tempfile.mkdtemp(dir=folder), workers)
+            _, ranks = fit(pre, small(), tempfile.mkdtemp(dir=folder), workers, resource_timeout=3)
             tune.report({"outcome": str(ranks[0]["rows"])})
         except SchedulingError as error:
             tune.report({"outcome": str(error)})
@@ -143,6 +146,26 @@ def test_a_recurrent_stream_with_validation_runs_on_one_spare_cpu(case, start_ra
     assert [(seen["rows"], seen["valid"]) for seen in ranks] == [(len(golden) // 2 * 2, len(golden) // 2)] * 2
 
 
+def test_elastic_workers_leave_a_cpu_for_a_chains_stream_of_files(case, start_ray, tmp_path):
+    (tmp_path / "in.csv").write_text("id,a,b,c,d\n" + "1,0.5,0,0,1\n" * 20)
+    chain = Chain(Concatenator(list("abcd"), "obs"), PolicyPreprocessor(case("ppo").path))
+    start_ray(3)
+
+    def loop():
+        rows = sum(len(batch["policy_action"]) for batch in train.get_dataset_shard("train").iter_torch_batches())
+        (tmp_path / f"rank-{train.get_context().get_world_rank()}").write_text(str(rows))
+
+    PolicyTorchTrainer(
+        loop,
+        preprocessor=chain,
+        datasets={"train": tmp_path / "in.csv"},
+        stream=True,
+        scaling_config=train.ScalingConfig(num_workers=(2, 3)),
+        run_config=train.RunConfig(storage_path=str(tmp_path)),
+    ).fit()
+    assert [file.read_text() for file in tmp_path.glob("rank-*")] == ["10", "10"]
+
+
 def test_nested_columns_arrive_as_tensors_on_one_cpu(case, start_ray, tmp_path):
     golden = case("nested").golden.select(["t", "obs"])
     start_ray(1)
@@ -153,7 +176,7 @@ def test_nested_columns_arrive_as_tensors_on_one_cpu(case, start_ray, tmp_path):
 def test_every_iterator_gets_whole_arrays_and_a_bad_row_is_nan(case, ray2):
     pre = PolicyPreprocessor(case("cnn").path, outputs=["embedding", "processed_obs"], on_bad_rows="null")
     table = pre.transform_batch(pa.table({"obs": [[0.5] * 100, None]}))
-    ds = ray.data.from_arrow(Tensors([pre.broadcast.value]).convert(table))
+    ds = ray.data.from_arrow(TensorColumns([pre.stage]).convert(table))
     for (batch,) in (ds.iter_batches(), ds.iter_torch_batches()):
         assert batch["obs"].shape == batch["policy_processed_obs"].shape == (2, 10, 10, 1)
         for values in map(np.asarray, batch.values()):
@@ -164,7 +187,7 @@ def test_every_iterator_gets_whole_arrays_and_a_bad_row_is_nan(case, ray2):
 def test_a_bad_observation_never_shows_another_rows_values_or_changes_a_type(case, ray2, kind, blank):
     pre = PolicyPreprocessor(case("ppo").path, outputs=["probs"], on_bad_rows="null")
     table = pa.table({"obs": pa.array([[1, 2, 3, 1], None, [2, 2], [2, None, 2, 2]], pa.list_(kind))})
-    tensors = Tensors([pre.broadcast.value])
+    tensors = TensorColumns([pre.stage])
     mixed, good, bad = (tensors.convert(pre.transform_batch(part)) for part in (table, table[:1], table[1:2]))
     np.testing.assert_array_equal(mixed["obs"].chunk(0).to_numpy(), [[1, 2, 3, 1], *[[blank] * 4] * 3])
     assert mixed.schema == good.schema == bad.schema

@@ -15,15 +15,15 @@ from rl_preproc.tables import arrays
 from rl_preproc.tables.stage import Stage
 
 
-class Tensors:
+class TensorColumns:
     """Structs become a column for each field, named as in "obs.position", and vectors become Ray's tensors."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         # The columns and struct fields to convert, with a shape for those that may be stored as lists or text.
         self.shapes: dict[str, tuple[int, ...] | None] = {}
-        self.nullable = {name for one in stages if one.settings.on_bad_rows == "null" for name in one.settings.added}
+        self.nullable = {name for one in stages if one.options.on_bad_rows == "null" for name in one.options.added}
         for stage in stages:
-            settings, programs = stage.settings, stage.programs.values()
+            settings, programs = stage.options, stage.programs.values()
             for column, spaces in (
                 (settings.obs_column, [p.observation_space for p in programs]),
                 (settings.action_column, [p.action_space for p in programs]),
@@ -55,5 +55,5 @@ class Tensors:
         values = values.reshape(-1, *shape)
         if nullable or null.any():  # Ray's tensors have no null.
             blank = np.nan if nullable or values.dtype.kind == "f" else values.dtype.type(0)
-            values = np.where(null.reshape(-1, *[1] * len(shape)), blank, values)
+            values = arrays.fill_rows(values, null, blank)
         return {name: ArrowTensorArray.from_numpy(values)}
