@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Space
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.distributions import AtBounds
-from rl_preproc.graph.parts import Tensors, rows
+from rl_preproc.graph.parts import Tensors, rows, torch_dtype
 from rl_preproc.graph.user_connectors import OneStepEpisode, UserConnector, from_rows, to_rows
 from rl_preproc.spaces import Leaf, leaves, map_leaves, unsquash
 
@@ -104,7 +104,7 @@ class _Scaler(torch.nn.Module):
     def __init__(self, leaf: Leaf, policy: Description) -> None:
         super().__init__()
         space = leaf.space
-        self.space, self.dtype = space, torch.from_numpy(np.empty(0, space.dtype)).dtype
+        self.space, self.dtype = space, torch_dtype(space.dtype)
         self.unsquash = self.clip = False
         if isinstance(space, Box):
             # RLlib unsquashes only float32 and float64.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gymnasium.spaces import Space
 
@@ -41,6 +42,10 @@ class Component(torch.nn.Module):
 def rows(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A value a row, shaped to broadcast against `like`."""
     return vector.reshape(-1, *[1] * (like.dim() - 1))
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
 def flatten(space: Space, name: str, values: Tensors) -> torch.Tensor:

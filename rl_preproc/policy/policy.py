@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,6 +17,7 @@ from rl_preproc.checkpoints.description import AgentID, Description
 from rl_preproc.checkpoints.formats import rllib_reader
 from rl_preproc.errors import CheckpointError, InputError, OutputError, RLPreprocError, UntrustedCodeError
 from rl_preproc.graph import names
+from rl_preproc.graph.notices import without_rllib_notices
 from rl_preproc.policy import live
 from rl_preproc.policy.loading import LoadOptions
 from rl_preproc.runtime.program import Program
@@ -101,7 +100,7 @@ class Policy:
         from rl_preproc.graph.torch_state import default_torch_state
 
         try:
-            with default_torch_state(), _without_deprecation_notices():
+            with default_torch_state(), without_rllib_notices():
                 return Graph(self.description)
         except RLPreprocError:
             raise
@@ -220,14 +219,3 @@ class Policy:
     def __repr__(self) -> str:
         name = self.description.algorithm or self.description.network.name
         return f"Policy({name}, {format_space(self.observation_space)} -> {format_space(self.action_space)})"
-
-
-@contextmanager
-def _without_deprecation_notices() -> Iterator[None]:
-    """RLlib logs notices about its own internals while it builds a module, which users cannot act on."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)

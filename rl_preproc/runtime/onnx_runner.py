@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
+from rl_preproc.runtime.threads import usable_cores
 from rl_preproc.spaces import Arrays
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 
 class OnnxRunner:
     def __init__(self, model: bytes) -> None:
         self.model = model
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[OnnxRunner], tuple[bytes]]:
         return OnnxRunner, (self.model,)
 
     def lanes(self) -> int:
-        """The cores that this process may use. Ray sets OMP_NUM_THREADS to each worker's share."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        limit = os.environ.get("OMP_NUM_THREADS", "")
-        return min(cores, int(limit) or 1) if limit.isdigit() else cores
+        return usable_cores()
 
     def tile_rows(self, cached: int, width: int) -> int:
         return cached
 
     @cached_property
-    def _session(self) -> tuple[Any, list[str], list[str]]:
+    def _session(self) -> tuple[InferenceSession, list[str], list[str]]:
         import onnxruntime
 
         if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # It may have been imported before that was set.

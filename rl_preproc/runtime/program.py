@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.spaces import Space
 
 from rl_preproc.graph import names
+from rl_preproc.runtime.threads import Item, in_threads
 from rl_preproc.spaces import Arrays, Leaf, leaves
 
 # Multiplications that outweigh starting a thread.
@@ -106,16 +106,13 @@ class Program:
     def threads(self, rows: int) -> int:
         return min(self.runner.lanes(), 1 + rows * self.cost // _THREAD_COST)
 
-    def spread(self, work: Callable[[Any], None], items: Sequence[Any], rows: int) -> None:
+    def spread(self, work: Callable[[Item], None], items: Sequence[Item], rows: int) -> None:
         """Do `work` on each item, on as many cores as this many rows are worth."""
-        count = min(self.threads(rows), len(items))
+        count = max(min(self.threads(rows), len(items)), 1)
 
-        def share(first: int) -> None:
-            for item in items[first :: max(count, 1)]:
+        # A tile takes too little time to be worth handing to a thread alone.
+        def work_on_share(first: int) -> None:
+            for item in items[first::count]:
                 work(item)
 
-        if count <= 1:
-            share(0)
-        else:
-            with ThreadPoolExecutor(count) as pool:
-                list(pool.map(share, range(count)))
+        list(in_threads(work_on_share, range(count), count))

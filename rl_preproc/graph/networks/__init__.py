@@ -5,6 +5,7 @@ A file here adds an algorithm by defining a `Network` whose `names` hold RLlib's
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,10 +49,12 @@ def build_network(policy: Description) -> Network:
 @contextmanager
 def _bounded(saved: int) -> Iterator[None]:
     """Stop a declared network that far outgrows its weights, before its memory is touched."""
-    total = 0
+    total, builder = 0, threading.get_ident()
 
     def count(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
         nonlocal total
+        if threading.get_ident() != builder:  # The hook sees every thread's modules.
+            return
         total += parameter.numel()
         limits.require(total, saved + limits.SPARE_PARAMETERS, "the size of the declared network")
 

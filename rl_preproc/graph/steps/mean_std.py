@@ -6,7 +6,7 @@ from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints.description import Description, Part
 from rl_preproc.errors import CheckpointError
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, Tensors, torch_dtype
 from rl_preproc.graph.steps import Step
 from rl_preproc.spaces import categories, leaves
 
@@ -42,7 +42,7 @@ class MeanStd(Step):
 class _Scaler(torch.nn.Module):
     def __init__(self, mean: np.ndarray, scale: np.ndarray, clip: float | None, dtype: np.dtype) -> None:
         super().__init__()
-        self.clip, self.dtype = clip, torch.from_numpy(np.empty(0, dtype)).dtype
+        self.clip, self.dtype = clip, torch_dtype(dtype)
         self.mean = torch.nn.Buffer(torch.tensor(mean, dtype=torch.float64))
         self.scale = torch.nn.Buffer(torch.tensor(scale))
 
