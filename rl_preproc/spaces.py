@@ -8,35 +8,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 
+if TYPE_CHECKING:
+    import torch
+
 Arrays = dict[str, np.ndarray]
+Key = str | int  # Of a Dict's part, or a Tuple's.
+Values = TypeVar("Values", np.ndarray, "torch.Tensor")
 
 
 class Leaf(NamedTuple):
     name: str
-    path: tuple[Any, ...]
+    path: tuple[Key, ...]
     space: Any
 
 
-def children(space: Space) -> list[tuple[Any, Space]] | None:
+def children(space: Space) -> list[tuple[Key, Space]] | None:
     """The (key, subspace) pairs of a Dict or Tuple; None for a leaf."""
     if isinstance(space, Dict):
         return sorted(space.spaces.items(), key=lambda item: item[0])
     return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
-def leaves(space: Space, name: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
+def leaves(space: Space, name: str, path: tuple[Key, ...] = ()) -> list[Leaf]:
     parts = children(space)
     if parts is None:
         return [Leaf(name, path, space)]
     return [leaf for key, part in parts for leaf in leaves(part, f"{name}.{key}", (*path, key))]
 
 
-def nest(space: Space, name: str, flat: Mapping[str, Any]) -> Any:
+def nest(space: Space, name: str, flat: Mapping[str, object]) -> Any:
     """Rebuild the dicts and tuples of `space` from its named leaves."""
     parts = children(space)
     if parts is None:
@@ -45,13 +50,13 @@ def nest(space: Space, name: str, flat: Mapping[str, Any]) -> Any:
     return values if isinstance(space, Dict) else tuple(values.values())
 
 
-def pick(value: Any, path: tuple[Any, ...]) -> Any:
+def pick(value: Any, path: tuple[Key, ...]) -> Any:
     for key in path:
         value = value[key]
     return value
 
 
-def unnest(space: Space, name: str, value: Any) -> dict[str, Any]:
+def unnest(space: Space, name: str, value: object) -> dict[str, Any]:
     return {leaf.name: pick(value, leaf.path) for leaf in leaves(space, name)}
 
 
@@ -75,7 +80,7 @@ def fits_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
     return len(found) <= 1 or [n for n in found if n != 1] == [n for n in expected if n != 1]
 
 
-def unsquash(raw: Any, low: Any, high: Any) -> Any:
+def unsquash(raw: Values, low: Values, high: Values) -> Values:
     """Stretch arrays or tensors from [-1, 1] to a Box's bounds."""
     return low + (raw + 1) * (high - low) / 2
 
@@ -87,10 +92,20 @@ def categories(space: Space) -> list[int] | None:
     return [int(n) for n in space.nvec.flat] if isinstance(space, MultiDiscrete) else None
 
 
+def has_box(space: Space) -> bool:
+    return any(isinstance(leaf.space, Box) for leaf in leaves(space, ""))
+
+
 def flat_width(space: Space) -> int:
     """The length of a value once its discrete parts are one-hot and all parts lie in a row."""
     parts = [leaf.space for leaf in leaves(space, "")]
-    return sum(sum(categories(part) or [int(np.prod(part.shape))]) for part in parts)
+    return sum(map(_leaf_width, parts))
+
+
+def _leaf_width(space: Space) -> int:
+    if sizes := categories(space):
+        return sum(sizes)
+    return math.prod(space.shape or ())
 
 
 def format_space(space: Space) -> str:
@@ -118,12 +133,13 @@ def examples(space: Space, name: str, rows: int, rng: np.random.Generator) -> Ar
     batch = {}
     for leaf in leaves(space, name):
         part, shape = leaf.space, (rows, *leaf.space.shape)
-        values: Any
+        values: np.ndarray
         if isinstance(part, Box):
             centre = np.clip(np.zeros(part.shape), part.low, part.high)
             values = rng.uniform(np.maximum(part.low, centre - 2), np.minimum(part.high, centre + 2), shape)
         else:
-            sizes = np.reshape(counts, part.shape) if (counts := categories(part)) else 2
+            counts = categories(part)
+            sizes = np.reshape(counts, part.shape) if counts else 2
             values = rng.integers(0, sizes, shape) + getattr(part, "start", 0)
         batch[leaf.name] = values.astype(part.dtype)
     return batch

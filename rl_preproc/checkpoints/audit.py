@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from rl_preproc.checkpoints import decoding, known_settings
+from rl_preproc.checkpoints.description import Settings
 from rl_preproc.checkpoints.inert import Record
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import UnsupportedError
-
-Settings = Mapping[str, object]
 
 _ALGORITHMS = ("APPO", "BC", "CQL", "DQN", "IMPALA", "IQL", "MARWIL", "PPO", "SAC", "TQC")
 _NIGHTLY = (3, 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
 
 from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.inert import Record
@@ -20,7 +19,7 @@ def built_in(cls: Record | None) -> str | None:
     return None
 
 
-def digest(folder: Location, *classes: Any) -> str:
+def digest(folder: Location, *classes: type | None) -> str:
     """A hash of a user's component: its saved files, and the source of the classes that were loaded for it."""
     files = [Location(folder.fs, entry.path) for entry in folder.entries(recursive=True) if entry.is_file]
     return hashlib.sha256(b"".join(map(decoding.read_bytes, files)) + source_of(*classes)).hexdigest()

@@ -62,7 +62,7 @@ def unpack_msgpack(content: bytes) -> Any:
     return msgpack.unpackb(content, object_hook=_msgpack_array, strict_map_key=False)
 
 
-def _msgpack_array(value: dict[Any, Any]) -> Any:
+def _msgpack_array(value: dict[bytes, Any]) -> object:
     # msgpack-numpy's own hook unpickles object arrays.
     if b"nd" not in value:
         return value
@@ -72,7 +72,7 @@ def _msgpack_array(value: dict[Any, Any]) -> Any:
     return array.reshape(value[b"shape"]) if value[b"nd"] else array[0]
 
 
-def array(value: Any) -> np.ndarray:
+def array(value: object) -> np.ndarray:
     """An array as it is, or from the base64 text of a compressed .npy file."""
     if not isinstance(value, str):
         if not isinstance(value, np.ndarray | np.generic):
@@ -85,14 +85,15 @@ def array(value: Any) -> np.ndarray:
 
 def fields(value: Any) -> dict[str, Any]:
     """A config's attributes, whether it was saved as a dict or as an object."""
-    return dict((value.state if isinstance(value, Record) else value) or {})
+    attributes = value.state if isinstance(value, Record) else value
+    return dict(attributes or {})
 
 
-def to_json_types(settings: Any) -> Any:
+def to_json_types(settings: object) -> Any:
     """A bounded copy of `settings` in JSON's types. An object becomes its name in angle brackets."""
     seen = itertools.count()
 
-    def copy(value: Any, depth: int) -> Any:
+    def copy(value: object, depth: int) -> object:
         limits.require(depth, limits.NESTING, "the nesting of a setting")
         limits.require(next(seen), limits.SETTING_VALUES, "the number of values in a setting")
         if isinstance(value, np.ndarray | np.generic):

@@ -9,6 +9,7 @@ from rl_preproc.checkpoints.components import CTOR
 from rl_preproc.checkpoints.description import Reader
 from rl_preproc.checkpoints.new_stack import NewStackReader
 from rl_preproc.checkpoints.old_stack import OldStackReader
+from rl_preproc.checkpoints.sources import CheckpointSource
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError
 from rl_preproc.storage import Location
@@ -26,7 +27,7 @@ def rllib_reader(folder: Location) -> type[OldStackReader | NewStackReader] | No
     return None
 
 
-def open_source(source: object, trust: Trust | None) -> Reader:
+def open_source(source: CheckpointSource, trust: Trust | None) -> Reader:
     folder = Location.of(source)
     with decoding.reading(folder):
         if folder.is_file():

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.description import Settings
 from rl_preproc.errors import UnsupportedError
 
 _FILTERS_64_BEFORE_RAY_2_43 = [[channels, [4, 4], 2] for channels in (32, 64, 128, 256)]
 
 
-def read_model_config(config: Any) -> dict[str, Any]:
+def read_model_config(config: object) -> Settings:
     """The settings that shape a default network. Initialisers are dropped, since weights replace them."""
     settings = decoding.to_json_types({k: v for k, v in decoding.fields(config).items() if "initializer" not in str(k)})
     for key, value in settings.items():
@@ -24,7 +23,7 @@ def read_model_config(config: Any) -> dict[str, Any]:
     return settings
 
 
-def read_module_config(config: Any, space: Space, weights: dict[str, np.ndarray]) -> dict[str, Any]:
+def read_module_config(config: object, space: Space, weights: dict[str, np.ndarray]) -> Settings:
     """An RLModule's settings. Where a default has changed since, the weights show which one was in force."""
     settings = read_model_config(config)
     channels = {len(weight) for weight in weights.values() if weight.ndim == 4}
@@ -33,7 +32,7 @@ def read_module_config(config: Any, space: Space, weights: dict[str, np.ndarray]
     return settings
 
 
-def from_old_names(settings: dict[str, Any]) -> dict[str, Any]:
+def from_old_names(settings: Settings) -> Settings:
     """The first RLModules were configured like the old stack's models, and did not clip their log std."""
     if settings.get("_time_major"):
         raise UnsupportedError("an RLModule with _time_major=True is not supported.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from rl_preproc.checkpoints import audit, decoding, known_settings, offline
 from rl_preproc.checkpoints.components import CTOR, built_in, digest
@@ -11,15 +10,16 @@ from rl_preproc.checkpoints.description import (
     AgentID,
     Description,
     Part,
+    Settings,
     UserCode,
-    origin,
+    read_env,
     read_weights,
 )
 from rl_preproc.checkpoints.inert import Record
 from rl_preproc.checkpoints.model_configs import read_module_config
 from rl_preproc.checkpoints.pipelines import Pipeline
 from rl_preproc.checkpoints.space_formats import read_space
-from rl_preproc.checkpoints.trusted import Trust, require_class
+from rl_preproc.checkpoints.trusted import MappingFunction, Trust, require_class
 from rl_preproc.errors import CheckpointError, UnsupportedError
 from rl_preproc.spaces import Arrays
 from rl_preproc.storage import Location
@@ -48,9 +48,11 @@ class NewStackReader:
         self._require_stock_classes(modules if inner else modules.parent, bool(inner))
         self._before = self._pipeline("env_to_module_connector")
         self._after = self._pipeline("module_to_env_connector")
-        names = [built_in(cls) for cls, _, _ in self._before.connectors] if self._before else []
-        self.multi_agent = "AgentToModuleMapping" in names or len(self._modules) > 1
-        self.agent_ids: list[AgentID] = self._before.agents() if self._before and self.multi_agent else []
+        self.multi_agent = len(self._modules) > 1
+        self.agent_ids: list[AgentID] = []
+        if self._before and (self.multi_agent or self._before.maps_agents):
+            self.multi_agent = True
+            self.agent_ids = self._before.agents()
 
     @staticmethod
     def _algorithm_folder(folder: Location) -> Location | None:
@@ -58,8 +60,10 @@ class NewStackReader:
         if decoding.find(folder, "algorithm_state") or (folder / "learner_group").is_dir():
             return folder
         above, found, _ = (folder.path + "/").rpartition("/learner_group/")
+        if not found:
+            return None
         root = Location(folder.fs, above)
-        return root if found and any(entry.is_file for entry in root.entries()) else None
+        return root if any(entry.is_file for entry in root.entries()) else None
 
     def _require_stock_classes(self, container: Location, holds_modules: bool) -> None:
         """RLlib acts through its env runner and through the module that holds the others."""
@@ -92,7 +96,7 @@ class NewStackReader:
         if not trust or not root:
             return None
 
-        def mapping() -> Any:
+        def mapping() -> MappingFunction:
             config = trust.load(root, CTOR)["ctor_args_and_kwargs"][0][0]
             return config["policy_mapping_fn"] if isinstance(config, dict) else config.policy_mapping_fn
 
@@ -128,7 +132,7 @@ class NewStackReader:
             algorithm=self._algorithm,
             ray_version=version,
             api_stack="new",
-            **origin(self._config),
+            **read_env(self._config),
             module_id=module_id,
             agent_id=agent_id,
             observation_space=observation_space,
@@ -143,7 +147,7 @@ class NewStackReader:
             unsaved_step=offline.unsaved_step(self._config, before),
         )
 
-    def _network(self, folder: Location, cls: Record, kwargs: dict[str, Any], weights: Arrays) -> Part:
+    def _network(self, folder: Location, cls: Record, kwargs: Settings, weights: Arrays) -> Part:
         name, catalog = built_in(cls), kwargs.get("catalog_class")
         if ".tf." in cls.name or self._config.get("framework_str", "torch") != "torch":
             raise UnsupportedError(f"{cls.label} is a TensorFlow module; only torch checkpoints are supported.")
@@ -159,5 +163,7 @@ class NewStackReader:
             return Part(name or cls.label, settings, UserCode(label, digest(folder)))
         saved = self._trust.load(folder, CTOR)
         args, real = saved["ctor_args_and_kwargs"]
-        classes = require_class(saved["class"], cls.label), require_class(real.get("catalog_class"), label)
-        return Part(name or cls.label, settings, UserCode(label, digest(folder, *classes), classes[0], args, real))
+        module_class = require_class(saved["class"], cls.label)
+        catalog_class = require_class(real.get("catalog_class"), label)
+        code = UserCode(label, digest(folder, module_class, catalog_class), module_class, args, real)
+        return Part(name or cls.label, settings, code)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from rl_preproc.checkpoints.description import Settings
 from rl_preproc.errors import UnsupportedError
 
 Connectors = dict[str, Any]  # The saved arguments of each, by its class's name.
@@ -26,7 +27,7 @@ _ORDER = (
 )
 
 
-def read_connectors(state: dict[str, Any], config: dict[str, Any], flattened: bool) -> Connectors:
+def read_connectors(state: Settings, config: Settings, flattened: bool) -> Connectors:
     """The saved connectors; where there are none, those that do what RLlib did without them."""
     pipelines = state.get("connector_configs") or {}
     saved = [connector for kind in ("agent", "action") if kind in pipelines for connector in pipelines[kind][1]]
@@ -42,7 +43,7 @@ def read_connectors(state: dict[str, Any], config: dict[str, Any], flattened: bo
     return dict(saved)
 
 
-def _implied(config: dict[str, Any], flattened: bool) -> Connectors:
+def _implied(config: Settings, flattened: bool) -> Connectors:
     connectors: Connectors = {PREPROCESS: None} if flattened else {}
     if config.get("observation_filter", "NoFilter") != "NoFilter":
         connectors[FILTERS[0]] = None

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from gymnasium.spaces import Box, Space
 
 from rl_preproc.checkpoints import audit, decoding, known_settings, old_connectors
 from rl_preproc.checkpoints.components import built_in
 from rl_preproc.checkpoints.description import (
+    OLD_PREPROCESSOR,
     AgentID,
     Description,
     Part,
-    origin,
+    Settings,
+    read_env,
     read_filter,
     read_weights,
 )
@@ -63,7 +64,8 @@ class OldStackReader:
         state = decoding.load(folder, "policy_state")
         spec = state["policy_spec"]
         config = decoding.fields(spec["config"])
-        name = spec["policy_class"].label if isinstance(spec["policy_class"], Record) else spec["policy_class"]
+        policy_class = spec["policy_class"]
+        name = policy_class.label if isinstance(policy_class, Record) else policy_class
         if config.get("framework", config.get("framework_str")) != "torch":
             raise UnsupportedError(f"{name} is a TensorFlow policy; only torch checkpoints are supported.")
         seen = spec["observation_space"]
@@ -85,7 +87,7 @@ class OldStackReader:
             algorithm=name.removesuffix("TorchPolicy"),
             ray_version=version,
             api_stack="old",
-            **origin(config),
+            **read_env(config),
             module_id=module_id,
             agent_id=agent_id,
             observation_space=raw,
@@ -99,7 +101,7 @@ class OldStackReader:
             clip=old_connectors.CLIP in connectors,
         )
 
-    def _audit(self, config: dict[str, Any], version: str | None) -> None:
+    def _audit(self, config: Settings, version: str | None) -> None:
         for role in ("env_runner_cls", "sample_collector"):
             audit.require_stock_class(role, config.get(role), self._trust)
         if config.get("observation_fn") is not None:
@@ -110,7 +112,7 @@ class OldStackReader:
         audit.require_known("algorithm", config, known_settings.ALGORITHM, version)
         audit.require_known("model", read_model_config(config.get("model")), known_settings.MODEL, version)
 
-    def _filter(self, module_id: str, config: dict[str, Any], connectors: Connectors) -> list[Part]:
+    def _filter(self, module_id: str, config: Settings, connectors: Connectors) -> list[Part]:
         kind = config.get("observation_filter", "NoFilter")
         if kind not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
             raise UnsupportedError(f"observation_filter={decoding.to_json_types(kind)} is not supported.")
@@ -124,13 +126,12 @@ class OldStackReader:
             saved = decoding.fields(decoding.load(self._root, "algorithm_state")["worker"]["filters"][module_id])
         return [read_filter(saved, saved["demean"], saved["destd"], saved["clip"])]
 
-    def _module_inside(
-        self, module_id: str, config: dict[str, Any], space: Space, actions: Space, weights: Arrays
-    ) -> Part:
+    def _module_inside(self, module_id: str, config: Settings, space: Space, actions: Space, weights: Arrays) -> Part:
         spec = decoding.fields(config["__marl_module_spec"])
         audit.require_stock_class("multi_rl_module_class", spec.get("marl_module_class"), self._trust)
         if specs := spec.get("module_specs"):  # A policy folder that was renamed has lost its id.
-            spec = decoding.fields(specs[module_id if len(specs) > 1 else next(iter(specs))])
+            saved_id = module_id if len(specs) > 1 else next(iter(specs))
+            spec = decoding.fields(specs[saved_id])
         for cls in (spec["module_class"], spec["catalog_class"]):
             if not built_in(cls):
                 raise UnsupportedError(f"{cls} inside an old-stack policy is not supported; RLlib's own RLModules are.")
@@ -143,16 +144,16 @@ def _preprocessor(connectors: Connectors, raw: Space, flattened: bool) -> list[P
     """RLlib's worker decides whether the policy's space is flattened, and its config whether observations are."""
     if old_connectors.PREPROCESS in connectors:
         taken_for_atari = raw.shape in ((128,), (210, 160, 3))
-        return [Part("ObsPreprocessor")] if flattened or taken_for_atari else []
+        return [Part(OLD_PREPROCESSOR)] if flattened or taken_for_atari else []
     if flattened and not isinstance(raw, Box):
         raise UnsupportedError(
-            f"the policy takes {format_space(raw)} flattened, but was saved without {old_connectors.PREPROCESS}, so it is "
-            "unknown what flattened it. Train with RLlib's default preprocessor_pref and is_atari."
+            f"the policy takes {format_space(raw)} flattened, but was saved without {old_connectors.PREPROCESS}, "
+            "so it is unknown what flattened it. Train with RLlib's default preprocessor_pref and is_atari."
         )
     return []
 
 
-def _network_settings(config: dict[str, Any], connectors: Connectors, raw: Space, actions: Space) -> dict[str, Any]:
+def _network_settings(config: Settings, connectors: Connectors, raw: Space, actions: Space) -> Settings:
     settings = decoding.to_json_types({key: config[key] for key in _SETTINGS if key in config})
     for key in ("model", "policy_model_config", "q_model_config"):
         model = settings[key] = read_model_config(config.get(key))
@@ -174,7 +175,7 @@ def _network_settings(config: dict[str, Any], connectors: Connectors, raw: Space
     return {**settings, "layer_norm": layer_norm, "raw_space": raw, "action_space": actions}
 
 
-def _soft_q_temperature(exploration: dict[str, Any]) -> float:
+def _soft_q_temperature(exploration: Settings) -> float:
     """What the exploration divides the logits by. One that may choose another greedy action is refused."""
     path = audit.class_path(exploration.get("type", "StochasticSampling"))
     package, _, name = path.rpartition(".")

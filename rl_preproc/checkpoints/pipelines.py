@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
 
 from gymnasium.spaces import Dict, Space
 
 from rl_preproc.checkpoints import audit, decoding
 from rl_preproc.checkpoints.components import CTOR, built_in, digest
-from rl_preproc.checkpoints.description import AgentID, Part, UserCode, read_filter
+from rl_preproc.checkpoints.description import MEAN_STD_FILTER, AgentID, Part, UserCode, read_filter
 from rl_preproc.checkpoints.space_formats import read_space
 from rl_preproc.checkpoints.trusted import Trust, require_class
 from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.spaces import pick
 from rl_preproc.storage import Location
 
 # Connectors that only move data about; a batch of arrays has no use for them.
@@ -43,17 +43,24 @@ class Pipeline:
         self.connectors = kwargs["connectors"]
 
     @cached_property
-    def _read_spaces(self) -> tuple[Any, Any]:
+    def _read_spaces(self) -> tuple[Space, Space]:
         return read_space(self._spaces[0]), read_space(self._spaces[1])
+
+    @property
+    def maps_agents(self) -> bool:
+        return any(built_in(cls) == "AgentToModuleMapping" for cls, _, _ in self.connectors)
 
     def agents(self) -> list[AgentID]:
         observations, actions = self._read_spaces
-        by_agent = isinstance(observations, Dict) and isinstance(actions, Dict)
-        return list(observations.keys()) if by_agent and set(observations) == set(actions) else []
+        if not isinstance(observations, Dict) or not isinstance(actions, Dict):
+            return []
+        return list(observations.keys()) if set(observations) == set(actions) else []
 
     def spaces(self, agent_id: AgentID | None) -> tuple[Space, Space]:
         observations, actions = self._read_spaces
-        return (observations, actions) if agent_id is None else (observations[agent_id], actions[agent_id])
+        if agent_id is None:
+            return observations, actions
+        return pick(observations, (agent_id,)), pick(actions, (agent_id,))
 
     def parts(self, agent_id: AgentID | None, multi_agent: bool) -> list[Part]:
         parts = []
@@ -65,8 +72,8 @@ class Pipeline:
             if name is None:
                 place = {"by_agent": multi_agent and bool(self.agents()), "in_batch": in_batch}
                 parts.append(Part(cls.label, place, self._user_code(index, cls.label)))
-            elif name == "MeanStdFilter":
-                if any(part.name == name for part in parts):
+            elif name == MEAN_STD_FILTER:
+                if any(part.is_filter for part in parts):
                     raise UnsupportedError("two MeanStdFilters are not supported: RLlib saves only one's state.")
                 parts.append(self._filter(agent_id))
             else:
@@ -80,7 +87,8 @@ class Pipeline:
         """Whether a connector comes after the observations were copied to the batch. Odd places are refused."""
         classes = [cls for cls, _, _ in self.connectors]
         names = list(map(built_in, classes))
-        before, after = ([name for name in part if name in _PLUMBING] for part in (names[:index], names[index:]))
+        before = [name for name in names[:index] if name in _PLUMBING]
+        after = [name for name in names[index:] if name in _PLUMBING]
         if self._folder.name == "module_to_env_connector":
             odd = [f"before {name}" for name in after if name != "ListifyDataForVectorEnv"]
         else:
@@ -94,7 +102,7 @@ class Pipeline:
         return "AddObservationsFromEpisodesToBatch" in before
 
     def _filter(self, agent_id: AgentID | None) -> Part:
-        by_agent = decoding.load(self._folder / "MeanStdFilter", "state")
+        by_agent = decoding.load(self._folder / MEAN_STD_FILTER, "state")
         if None not in by_agent and agent_id not in by_agent:
             raise CheckpointError(f"the MeanStdFilter is per agent; pass agent_id, one of {list(by_agent)}.")
         state = by_agent[None if None in by_agent else agent_id]

@@ -22,10 +22,10 @@ FORMAT_VERSION = 1
 DESCRIPTION = "policy.json"
 
 
-def _encode(description: Description) -> tuple[dict[str, Any], bytes]:
+def _encode(description: Description) -> tuple[dict[str, object], bytes]:
     arrays: dict[str, np.ndarray] = {}
 
-    def encode(value: Any) -> Any:
+    def encode(value: object) -> object:
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, np.ndarray):

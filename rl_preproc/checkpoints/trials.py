@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.description import Settings
+from rl_preproc.checkpoints.sources import RunSource
 from rl_preproc.defaults import METRIC
 from rl_preproc.errors import CheckpointError
 from rl_preproc.storage import Location
@@ -25,19 +27,21 @@ _RETURN_NAMES = (
 )
 _LOGS = ("result.json", "progress.csv")
 
+Result = dict[str, Any]  # What one iteration logged, with nested keys joined by "/".
+
 
 @dataclass(frozen=True, repr=False)
 class Trial:
     name: str
-    results: dict[int, dict[str, Any]]  # By iteration, with nested keys joined by "/".
-    checkpoints: list[tuple[Location, int, dict[str, Any]]]  # Each with its iteration and its result.
+    results: dict[int, Result]  # By iteration.
+    checkpoints: list[tuple[Location, int, Result]]  # Each with its iteration and its result.
 
     def scores(self, metric: str) -> dict[int, float]:
         """The finite values of the metric, by iteration."""
         return {i: score for i, result in self.results.items() if (score := score_of(result, metric)) is not None}
 
 
-def score_of(result: dict[str, Any], metric: str) -> float | None:
+def score_of(result: Result, metric: str) -> float | None:
     names = [metric]
     prefix = "evaluation/" if metric.startswith("evaluation/") else ""
     if metric.removeprefix(prefix) in _RETURN_NAMES:
@@ -53,20 +57,28 @@ def trial_folders(run: Location) -> list[Location]:
     return [run] if is_trial(run) else list(filter(is_trial, run.folders()))
 
 
-def read_trials(run: Any) -> list[Trial]:
+def _run_folder(run: RunSource) -> Location:
+    filesystem = getattr(run, "filesystem", None)
     if hasattr(run, "experiment_path"):
-        folder = Location.on(run.filesystem, run.experiment_path)
-    else:  # A Result's own path is its trial's, whereas Location.of would take its checkpoint.
-        folder = Location.on(run.filesystem, run.path) if hasattr(run, "metrics") else Location.of(run)
+        return Location.on(filesystem, run.experiment_path)
+    # A Result's own path is its trial's, whereas Location.of would take its checkpoint.
+    if hasattr(run, "metrics") and hasattr(run, "path"):
+        return Location.on(filesystem, run.path)
+    return Location.of(run)
+
+
+def read_trials(run: RunSource) -> list[Trial]:
+    folder = _run_folder(run)
     with decoding.reading(folder):
-        trials = [_read_trial(trial) for trial in (trial_folders(folder) if folder.is_dir() else [])]
+        folders = trial_folders(folder) if folder.is_dir() else []
+        trials = [_read_trial(trial) for trial in folders]
     if not trials:
         raise CheckpointError(f"{folder} is not a Tune run: neither it nor a folder in it has a result.json.")
     return trials
 
 
 def _read_trial(folder: Location) -> Trial:
-    logged: dict[int, list[dict[str, Any]]] = {}
+    logged: dict[int, list[Result]] = {}
     log = [row for row in _log(folder) if isinstance(row.get("training_iteration"), int | float)]
     for row in log:
         logged.setdefault(int(row["training_iteration"]), []).append(row)
@@ -81,12 +93,13 @@ def _read_trial(folder: Location) -> Trial:
             checkpoints.append((sub, int(report["training_iteration"]), report))
         elif not reports and (iteration := state.get("training_iteration")) is not None:
             # A restore or PBT makes a trial log an iteration again. Newest checkpoint goes with newest result.
-            rows = logged.get(int(iteration)) or [{}]
-            checkpoints.append((sub, int(iteration), rows.pop() if len(rows) > 1 else rows[0]))
+            candidates = logged.get(int(iteration)) or [{}]
+            result = candidates.pop() if len(candidates) > 1 else candidates[0]
+            checkpoints.append((sub, int(iteration), result))
     return Trial(folder.name, results, checkpoints)
 
 
-def _reports_by_checkpoint(log: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _reports_by_checkpoint(log: list[Result]) -> dict[str, Result]:
     """The result that a function passed to `tune.report` with each checkpoint; empty for an Algorithm's log.
 
     A function's log counts its reports, so a checkpoint's own counter says nothing there. In an Algorithm's log,
@@ -101,7 +114,7 @@ def _reports_by_checkpoint(log: list[dict[str, Any]]) -> dict[str, dict[str, Any
     return {row["checkpoint_dir_name"]: row for row in named}
 
 
-def _whole_state(folder: Location) -> dict[str, Any] | None:
+def _whole_state(folder: Location) -> Settings | None:
     """The algorithm's saved state; None if the checkpoint is still being written."""
     modules = [*(folder / "learner_group/learner/rl_module").folders(), *(folder / "policies").folders()]
     if not modules or not all(decoding.find(m, "module_state") or decoding.find(m, "policy_state") for m in modules):
@@ -112,7 +125,7 @@ def _whole_state(folder: Location) -> dict[str, Any] | None:
         return None
 
 
-def _log(folder: Location) -> Iterator[dict[str, Any]]:
+def _log(folder: Location) -> Iterator[Result]:
     if (folder / "result.json").is_file():
         for line in (folder / "result.json").read().splitlines():
             try:
@@ -125,7 +138,7 @@ def _log(folder: Location) -> Iterator[dict[str, Any]]:
             yield {key: _number(value) for key, value in row.items()}
 
 
-def _flat(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(result: Result, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in result.items():
         if not isinstance(value, dict):
             yield prefix + key, value
@@ -133,7 +146,7 @@ def _flat(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield from _flat(value, f"{prefix}{key}/")
 
 
-def _number(text: Any) -> Any:
+def _number(text: str) -> float | str:
     try:
         return float(text)
     except (TypeError, ValueError):

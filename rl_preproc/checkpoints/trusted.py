@@ -8,11 +8,13 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from rl_preproc.checkpoints import decoding
 from rl_preproc.errors import CheckpointError
 from rl_preproc.storage import Location
+
+MappingFunction = Callable[[object, None], object]  # From an agent and its episode to a module's id.
 
 
 class _Missing:
@@ -20,9 +22,9 @@ class _Missing:
 
     label = reason = ""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-    def __setstate__(self, state: Any) -> None: ...
-    def __setitem__(self, key: Any, value: Any) -> None: ...
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def __setstate__(self, state: object) -> None: ...
+    def __setitem__(self, key: object, value: object) -> None: ...
 
 
 class Trust:
@@ -38,10 +40,12 @@ class Trust:
         with decoding.reading(file):
             return _Unpickler(decoding.read_bytes(file), self.classes).load()
 
-    def mapped_module(self, mapping: Callable[[], Any], agent_id: object) -> str | None:
+    def mapped_module(self, mapping: Callable[[], MappingFunction], agent_id: object) -> str | None:
         """Ask the `policy_mapping_fn` that `mapping` loads. One that needs a live episode cannot answer."""
         # An id from the command line or a column is text, where the env may have had a number.
-        forms = [agent_id, int(agent_id)] if isinstance(agent_id, str) and agent_id.isdecimal() else [agent_id]
+        forms = [agent_id]
+        if isinstance(agent_id, str) and agent_id.isdecimal():
+            forms.append(int(agent_id))
         answers: set[str] = set()
         for form in forms:
             with contextlib.suppress(Exception):
@@ -51,7 +55,7 @@ class Trust:
         return answers.pop() if len(answers) == 1 else None
 
 
-def require_class(cls: Any, label: str) -> Any:
+def require_class(cls: type | None, label: str) -> type | None:
     missing = next((base for base in getattr(cls, "__mro__", ()) if issubclass(base, _Missing)), None)
     if missing:
         raise CheckpointError(
@@ -101,16 +105,17 @@ def _native_code(*args: Any) -> types.CodeType | None:
     """The code object, unless another Python compiled it: running that would crash the process."""
     try:
         code = types.CodeType(*args)
-        names = [instruction.opname for instruction in dis.get_instructions(code)]
+        opcodes = [instruction.opname for instruction in dis.get_instructions(code)]
     except Exception:
         return None
     # The interpreter blanks the cache slots that it expects, so other layouts come back changed.
     intact = code.co_code == next(arg for arg in args if isinstance(arg, bytes))
-    resumes = "RESUME" in names or "RESUME" not in dis.opmap
-    return code if intact and resumes and not any(n == "CACHE" or n[0] == "<" for n in names) else None
+    resumes = "RESUME" in opcodes or "RESUME" not in dis.opmap
+    all_known = not any(opcode == "CACHE" or opcode.startswith("<") for opcode in opcodes)
+    return code if intact and resumes and all_known else None
 
 
-def _foreign_function(*args: Any, **kwargs: Any) -> Any:
+def _foreign_function(*args: object, **kwargs: object) -> NoReturn:
     raise CheckpointError(
         "the checkpoint holds code from `__main__` that another Python version compiled. Use that version, "
         "or pass the class itself: classes={'ClassName': YourClass}."

@@ -19,11 +19,12 @@ def _is_local(module: ModuleType | None) -> bool:
     return "-packages" not in (getattr(module, "__file__", None) or "-packages")
 
 
-def source_of(*classes: Any) -> bytes:
+def source_of(*classes: type | None) -> bytes:
     """The files that define these classes and their bases, with the local files that those use."""
     bases = [base for cls in classes for base in getattr(cls, "__mro__", ())]
     # A class that was pickled by value has its code in the checkpoint, and not in the module that it names.
-    waiting = [home for base in bases if getattr(home := inspect.getmodule(base), base.__name__, None) is base]
+    homes = {base: inspect.getmodule(base) for base in bases}
+    waiting = [home for base, home in homes.items() if getattr(home, base.__name__, None) is base]
     texts: dict[str, str] = {}
     while waiting:
         module: Any = waiting.pop()
@@ -37,7 +38,7 @@ def source_of(*classes: Any) -> bytes:
     return "".join(text for _, text in sorted(texts.items())).encode()
 
 
-def ship(cls: type, fields: dict[str, Any]) -> bytes:
+def ship(cls: type, fields: dict[str, object]) -> bytes:
     """Pickle a user's class for other machines, with the code of its file unless that is installed."""
     from ray import cloudpickle
 
@@ -51,7 +52,7 @@ def ship(cls: type, fields: dict[str, Any]) -> bytes:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def unship(label: str, content: bytes, build: Callable[..., Any]) -> Any:
+def unship(label: str, content: bytes, build: Callable[..., object]) -> object:
     try:
         return build(**pickle.loads(content))
     except ImportError as error:

@@ -25,12 +25,17 @@ def inspect(checkpoint: str, as_json: bool) -> None:
     modules = found.pop("modules")
     for block in (found, *modules):
         for key, value in block.items():
-            if isinstance(value, bool):
-                value = "yes" if value else "no"
-            text = ", ".join(map(str, value)) or "none" if isinstance(value, list) else value
-            if text is not None:
-                click.echo(f"{key.replace('_', ' '):18} {_printable(str(text))}")
+            if value is not None:
+                click.echo(f"{key.replace('_', ' '):18} {_printable(_as_text(value))}")
         click.echo()
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return str(value)
 
 
 def _printable(text: str) -> str:
@@ -55,8 +60,8 @@ def best(run: str, metric: str, mode: str, every: bool, plot: str | None, as_jso
 
         plot_learning_curves(run, plot, metric, mode)
     if as_json:
-        rows = [{key: value for key, value in vars(one).items() if key != "filesystem"} for one in ranked]
-        click.echo(json.dumps(rows if every else rows[0], indent=1))
+        records = [{key: value for key, value in vars(one).items() if key != "filesystem"} for one in ranked]
+        click.echo(json.dumps(records if every else records[0], indent=1))
     elif every:
         for one in ranked:
             click.echo(f"{one.score:12.6g}  iteration {one.iteration:<6} {one.path}")

@@ -11,14 +11,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rl_preproc.checkpoints.description import AgentID, Settings
 from rl_preproc.errors import InputError
 from rl_preproc.policy.agents import Agents
 from rl_preproc.policy.policy import Policy
 from rl_preproc.spaces import format_space, leaves
 
+EnvFactory = Callable[[], gym.Env]
+EnvSource = str | EnvFactory | None  # None stands for the env that the checkpoint names.
 
-def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
-    config: dict[str, Any] = {}
+
+def factory(env: EnvSource, agents: Agents, **options: str) -> EnvFactory:
+    config: Settings = {}
     if env is None:
         env, config = _trained_on(agents)
     if callable(env):
@@ -48,7 +52,7 @@ def factory(env: Any, agents: Agents, **options: Any) -> Callable[[], Any]:
     )
 
 
-def _trained_on(agents: Agents) -> tuple[str, dict[str, Any]]:
+def _trained_on(agents: Agents) -> tuple[str, Settings]:
     trained = next(iter(agents.by_agent().values())).description
     # gymnasium imports what stands before a colon, which a checkpoint must not be able to ask for.
     if trained.env_id is None or ":" in trained.env_id or trained.env_config is None:
@@ -56,10 +60,10 @@ def _trained_on(agents: Agents) -> tuple[str, dict[str, Any]]:
     return trained.env_id, trained.env_config
 
 
-def match(make_env: Callable[[], Any], agents: Agents) -> dict[Any, Policy]:
+def match(make_env: EnvFactory, agents: Agents) -> dict[AgentID | None, Policy]:
     """The policy of each of the env's agents, or of None in a single-agent env."""
     with closing(make_env()) as env:
-        inner = getattr(env, "unwrapped", env)
+        inner: Any = getattr(env, "unwrapped", env)
         if not hasattr(inner, "possible_agents"):
             _require_fit(agents.only(), env.observation_space, env.action_space, "the env")
             return {None: agents.only()}

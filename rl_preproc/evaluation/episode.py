@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from rl_preproc.checkpoints.description import AgentID
+
 
 @dataclass(repr=False)
 class Trajectory:
@@ -13,7 +15,7 @@ class Trajectory:
     observations: list[Any] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    infos: list[Any] = field(default_factory=list)
+    infos: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(repr=False)
@@ -33,7 +35,7 @@ class Episode(Trajectory):
     length: int = 0
     terminated: bool = False
     cut: bool = False
-    agents: dict[Any, Trajectory] = field(default_factory=dict)
+    agents: dict[AgentID | None, Trajectory] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Episode({self.index}, total_reward={self.total_reward:g}, length={self.length})"

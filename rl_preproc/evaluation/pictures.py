@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
 
 from rl_preproc.checkpoints.ranking import rank_checkpoints
+from rl_preproc.checkpoints.sources import PathOrURI, RunSource
 from rl_preproc.checkpoints.trials import read_trials
 from rl_preproc.defaults import METRIC
 from rl_preproc.errors import InputError, RLPreprocError
 from rl_preproc.evaluation import envs
 from rl_preproc.evaluation.play import Player
 from rl_preproc.evaluation.report import Report
-from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.agents import Agents, PolicySource
 from rl_preproc.storage import Location
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _LEGEND_TRIALS = 8
 
 
-def plot_returns(report: Report, file: Any = None) -> Any:
+def plot_returns(report: Report, file: PathOrURI | None = None) -> Figure:
     """A histogram of the returns with their mean and interquartile mean, as a matplotlib Figure."""
     figure, axes = _axes(f"Returns of {len(report.returns)} episodes", "return", "episodes")
     if not np.isfinite(returns := report.returns).all():
@@ -41,7 +45,9 @@ def plot_returns(report: Report, file: Any = None) -> Any:
     return _finish(figure, file)
 
 
-def plot_learning_curves(run: Any, file: Any = None, metric: str = METRIC, mode: str = "max") -> Any:
+def plot_learning_curves(
+    run: RunSource, file: PathOrURI | None = None, metric: str = METRIC, mode: str = "max"
+) -> Figure:
     """Each trial's metric by iteration, with dots on checkpoints and a star on the best, as a Figure."""
     ranked, trials = rank_checkpoints(run, metric, mode), read_trials(run)
     figure, axes = _axes("Learning curves; dots are checkpoints", "training iteration", _text(metric))
@@ -58,17 +64,25 @@ def plot_learning_curves(run: Any, file: Any = None, metric: str = METRIC, mode:
     return _finish(figure, file)
 
 
-def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int = 1000, **loading: Any) -> None:
+def record_gif(
+    policy: PolicySource | Agents,
+    env: envs.EnvSource,
+    file: PathOrURI,
+    seed: int = 0,
+    max_steps: int = 1000,
+    **loading: object,
+) -> None:
     """Write one episode, up to `max_steps`, as a GIF. A factory must make its env with render_mode="rgb_array"."""
-    frames, rates = [], []
+    frames: list[Image.Image] = []
+    rates: list[float] = []
     target, agents = Location.of(file).free_for(".gif"), Agents.of(policy, loading)
     make_env = envs.factory(env, agents, render_mode="rgb_array")
 
-    def filmed(call: Callable[..., Any], made: Any) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
+    def filmed(call: Callable[..., object], made: gym.Env) -> Callable[..., object]:
+        def run(*args: object, **kwargs: object) -> object:
             result = call(*args, **kwargs)
             try:
-                frame = made.render()
+                frame: object = made.render()
             except gym.error.DependencyNotInstalled as error:
                 raise RLPreprocError(f"the env cannot draw itself: {error}") from error
             if not isinstance(frame, np.ndarray):
@@ -78,8 +92,8 @@ def record_gif(policy: Any, env: Any, file: Any, seed: int = 0, max_steps: int =
 
         return run
 
-    def make_filmed() -> Any:
-        made = make_env()
+    def make_filmed() -> gym.Env:
+        made: Any = make_env()
         made.reset, made.step = filmed(made.reset, made), filmed(made.step, made)
         rates.append(made.metadata.get("render_fps", 30))
         return made
@@ -94,7 +108,7 @@ def _text(text: str) -> str:
     return text.replace("$", r"\$")  # matplotlib would read it as mathematics.
 
 
-def _axes(title: str, x: str, y: str) -> tuple[Any, Any]:
+def _axes(title: str, x: str, y: str) -> tuple[Figure, Any]:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -106,7 +120,7 @@ def _axes(title: str, x: str, y: str) -> tuple[Any, Any]:
     return figure, axes
 
 
-def _finish(figure: Any, file: Any) -> Any:
+def _finish(figure: Figure, file: PathOrURI | None) -> Figure:
     figure.legend(loc="outside lower center", frameon=False, fontsize="small")
     if file is not None:
         target, content = Location.of(file), io.BytesIO()

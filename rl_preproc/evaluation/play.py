@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import gymnasium as gym
 import numpy as np
 
+from rl_preproc.checkpoints.description import AgentID
 from rl_preproc.errors import InputError
 from rl_preproc.evaluation import envs as env_setup
 from rl_preproc.evaluation.episode import Episode, Trajectory
@@ -21,16 +24,24 @@ from rl_preproc.spaces import nest
 
 _SEATS = 32
 
+Value = TypeVar("Value")
+
 
 def shares(episodes: int) -> list[range]:
     """Episodes that are batched together. These never depend on the number of workers, so neither does rounding."""
     if not isinstance(episodes, int | np.integer) or episodes < 1:
         raise InputError(f"episodes is {episodes!r}; expected a whole number from 1 up.")
-    size = int(np.clip(-(-episodes // 4), 1, 16) if episodes <= 64 else np.clip(4 * episodes**0.5, 1, 512))
+    size = _share_size(episodes)
     return [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
 
 
-def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
+def _share_size(episodes: int) -> int:
+    if episodes <= 64:
+        return math.ceil(episodes / 4)
+    return min(int(4 * episodes**0.5), 512)
+
+
+def _snapshot(info: dict[str, object]) -> dict[str, object]:
     """The info as it is now, since envs reuse what it holds. A handle that cannot be copied stays itself."""
     snapshot = dict(info)
     for key, value in info.items():
@@ -52,7 +63,7 @@ class _Actor:
         for name, value in self.fresh.items():
             self.state[name][seat] = value[0]
 
-    def act(self, seats: list[int], observations: list[Any]) -> list[Any]:
+    def act(self, seats: list[int], observations: list[object]) -> list[object]:
         program = self.program
         feed = live.read(program, program.observed, observations, "the env's observation")
         feed |= {name: x[seats] for name, x in self.state.items()}
@@ -66,23 +77,36 @@ class _Actor:
         return [nest(program.action_space, "action", dict(zip(found, row))) for row in zip(*found.values())]
 
 
+@dataclass(slots=True)
+class _Game:
+    """An episode that is being played."""
+
+    env: Any  # A gymnasium Env, or a MultiAgentEnv with a dict for each of its values.
+    episode: Episode
+    obs: Any
+
+
+_Actors = dict[AgentID | None, _Actor]
+
+
 @dataclass(frozen=True)
 class Player:
-    programs: dict[Any, Program]  # By agent, or under None for a single-agent env.
-    make_env: Callable[[], Any]
+    programs: dict[AgentID | None, Program]  # By agent, or under None for a single-agent env.
+    make_env: env_setup.EnvFactory
     seed: int
     max_steps: int
     record: bool
     on_gpu: bool
 
     @classmethod
-    def of(cls, agents: Agents, env: Any, seed: int, max_steps: int, record: bool) -> Player:
+    def of(cls, agents: Agents, env: env_setup.EnvSource, seed: int, max_steps: int, record: bool) -> Player:
         if seed < 0 or max_steps < 1:
             raise InputError(f"seed is {seed} and max_steps is {max_steps}; expected at least 0 and 1.")
         make_env = env_setup.factory(env, agents)
         policies = env_setup.match(make_env, agents)
         programs = {agent: one.program("action") for agent, one in policies.items()}
-        return cls(programs, make_env, int(seed), max_steps, record, any(p.device != "cpu" for p in policies.values()))
+        on_gpu = any(policy.device != "cpu" for policy in policies.values())
+        return cls(programs, make_env, int(seed), max_steps, record, on_gpu)
 
     def play(self, shares: list[range]) -> Iterator[Episode]:
         """Every episode of these shares, each to its end, so that short ones are not favoured."""
@@ -94,38 +118,39 @@ class Player:
             for share in shares:
                 yield from self._play(share, envs[: len(share)])
 
-    def _play(self, share: range, envs: list[Any]) -> Iterator[Episode]:
+    def _play(self, share: range, envs: list[gym.Env]) -> Iterator[Episode]:
         actors = {agent: _Actor(program, len(envs)) for agent, program in self.programs.items()}
         step = self._step_single if None in actors else self._step_many
-        games: dict[int, Any] = {}  # By seat, the episode and its newest observation.
+        games: dict[int, _Game] = {}  # By seat.
         waiting, free = list(reversed(share)), list(range(len(envs)))
         while waiting or games:
             while waiting and free:
                 seat, episode = free.pop(), Episode(index=waiting.pop())
                 for actor in actors.values():
                     actor.reset(seat)
-                obs = self._kept(envs[seat].reset(seed=self.seed + episode.index)[0])
-                games[seat] = [episode, obs]
+                obs = self._copy_if_recording(envs[seat].reset(seed=self.seed + episode.index)[0])
+                games[seat] = _Game(envs[seat], episode, obs)
                 if self.record and None in actors:
                     episode.observations.append(obs)
-            for seat in step(envs, actors, games):
+            for seat in step(actors, games):
                 free.append(seat)
-                yield games.pop(seat)[0]
+                yield games.pop(seat).episode
 
-    def _kept(self, value: Any) -> Any:
+    def _copy_if_recording(self, value: Value) -> Value:
         return copy.deepcopy(value) if self.record else value  # Envs may write into an array again.
 
-    def _step_single(self, envs: list[Any], actors: dict[Any, _Actor], games: dict[int, Any]) -> list[int]:
+    def _step_single(self, actors: _Actors, games: dict[int, _Game]) -> list[int]:
         actor, ended, limit, record = actors[None], [], self.max_steps, self.record
         rewards = actor.reward
-        for (seat, game), action in zip(games.items(), actor.act(list(games), [game[1] for game in games.values()])):
-            episode = game[0]
-            game[1], reward, terminated, truncated, info = envs[seat].step(self._kept(action))
+        actions = actor.act(list(games), [game.obs for game in games.values()])
+        for (seat, game), action in zip(games.items(), actions):
+            episode = game.episode
+            game.obs, reward, terminated, truncated, info = game.env.step(self._copy_if_recording(action))
             rewards[seat] = reward = float(reward)
             episode.total_reward += reward
             episode.length += 1
             if record:
-                episode.observations.append(self._kept(game[1]))
+                episode.observations.append(self._copy_if_recording(game.obs))
                 episode.actions.append(action)
                 episode.rewards.append(reward)
                 episode.infos.append(_snapshot(info))
@@ -134,27 +159,35 @@ class Player:
                 ended.append(seat)
         return ended
 
-    def _step_many(self, envs: list[Any], actors: dict[Any, _Actor], games: dict[int, Any]) -> list[int]:
-        moves: dict[int, dict[Any, Any]] = {seat: {} for seat in games}
+    def _choose_moves(self, actors: _Actors, games: dict[int, _Game]) -> dict[int, dict[AgentID | None, object]]:
+        """By seat, the action of each agent whose turn it is."""
+        moves: dict[int, dict[AgentID | None, object]] = {seat: {} for seat in games}
         for agent, actor in actors.items():
-            seats = [seat for seat, game in games.items() if agent in game[1]]
-            for seat, action in zip(
-                seats, actor.act(seats, [games[seat][1][agent] for seat in seats]) if seats else ()
-            ):
-                moves[seat][agent], actor.reward[seat] = action, 0.0
+            seats = [seat for seat, game in games.items() if agent in game.obs]
+            if not seats:
+                continue
+            observations = [games[seat].obs[agent] for seat in seats]
+            for seat, obs, action in zip(seats, observations, actor.act(seats, observations)):
+                moves[seat][agent] = action
+                actor.reward[seat] = 0.0
                 if self.record:
-                    steps = games[seat][0].agents.setdefault(agent, Trajectory())
-                    steps.observations.append(games[seat][1][agent])
+                    steps = games[seat].episode.agents.setdefault(agent, Trajectory())
+                    steps.observations.append(obs)
                     steps.actions.append(action)
                     steps.rewards.append(0.0)
                     steps.infos.append({})
+        return moves
+
+    def _step_many(self, actors: _Actors, games: dict[int, _Game]) -> list[int]:
+        moves = self._choose_moves(actors, games)
         ended = []
         for seat, game in games.items():
-            episode = game[0]
-            if unknown := set(game[1]) - set(actors):
+            episode = game.episode
+            if unknown := set(game.obs) - set(actors):
                 raise InputError(f"the env observes agent {unknown.pop()!r}, which is not in its possible_agents.")
-            obs, rewards, terminated, truncated, infos = envs[seat].step(self._kept(moves[seat]))
-            game[1] = self._kept({k: x for k, x in obs.items() if not (terminated.get(k) or truncated.get(k))})
+            obs, rewards, terminated, truncated, infos = game.env.step(self._copy_if_recording(moves[seat]))
+            playing = {agent: x for agent, x in obs.items() if not (terminated.get(agent) or truncated.get(agent))}
+            game.obs = self._copy_if_recording(playing)
             episode.length += 1
             # A reward may come some turns after the move that earned it.
             for agent, reward in rewards.items():

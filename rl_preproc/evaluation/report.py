@@ -29,7 +29,7 @@ class Report:
         return {name: _summarise(x) for name, x in {"return": self.returns, "length": self.lengths, **measured}.items()}
 
     def to_json(self) -> str:
-        def listed(values: np.ndarray) -> list[Any]:
+        def listed(values: np.ndarray) -> list[float | None]:
             return [value if np.isfinite(value) else None for value in values.tolist()]
 
         content = {
@@ -49,10 +49,11 @@ class Report:
         for name, found in self.summary.items():
             rows.append([name])
             for key in ("mean", "iqm"):
-                known = found[key] is not None
-                rows[-1] += (
-                    [f"{found[key]:.5g}", "{:.5g} to {:.5g}".format(*found[f"{key}_interval"])] if known else ["-"] * 2
-                )
+                if found[key] is None:
+                    rows[-1] += ["-", "-"]
+                else:
+                    low, high = found[f"{key}_interval"]
+                    rows[-1] += [f"{found[key]:.5g}", f"{low:.5g} to {high:.5g}"]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
         for name, found in self.summary.items():
@@ -71,7 +72,7 @@ class Report:
 def _summarise(values: np.ndarray) -> dict[str, Any]:
     from scipy import stats
 
-    def iqm(sample: np.ndarray, axis: int = 0) -> Any:
+    def iqm(sample: np.ndarray, axis: int = 0) -> np.ndarray:
         return stats.trim_mean(sample, 0.25, axis=axis)
 
     summary: dict[str, Any] = {"episodes": len(values)}

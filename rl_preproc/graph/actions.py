@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Space
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.distributions import AtBounds
-from rl_preproc.graph.parts import Tensors, rows, torch_dtype
+from rl_preproc.graph.parts import TensorsByName, per_row, torch_dtype
 from rl_preproc.graph.user_connectors import OneStepEpisode, UserConnector, from_rows, to_rows
 from rl_preproc.spaces import Leaf, leaves, map_leaves, unsquash
 
@@ -32,11 +32,11 @@ def with_sent_actions(policy: Description) -> Description:
 
 
 class ActionSteps(torch.nn.Module):
-    def __init__(self, policy: Description, module: Any) -> None:
+    def __init__(self, policy: Description, module: torch.nn.Module) -> None:
         super().__init__()
         self.space = policy.action_space
         parts = leaves(self.space, "action")
-        self.names = [leaf.name for leaf in parts]
+        self.leaf_names = [leaf.name for leaf in parts]
         self.scalers = torch.nn.ModuleList(_Scaler(leaf, policy) for leaf in parts)
         # Whether an env action tells the network's. RLlib sends a choice's index even where its space starts elsewhere.
         shifted = any(np.any(getattr(leaf.space, "start", 0)) for leaf in parts)
@@ -48,12 +48,12 @@ class ActionSteps(torch.nn.Module):
             self.connectors.append(UserConnector(part, policy.network_space, policy))
             self.connectors[-1].module = module
 
-    def _each(self) -> list[tuple[str, Any]]:
-        return list(zip(self.names, self.scalers))
+    def _named_scalers(self) -> list[tuple[str, Any]]:
+        return list(zip(self.leaf_names, self.scalers))
 
-    def finish(self, raw: Tensors, dist_inputs: torch.Tensor | None) -> Tensors:
+    def finish(self, raw: TensorsByName, dist_inputs: torch.Tensor | None) -> TensorsByName:
         """The raw action in its space's shapes and types, after the user's module-to-env connectors."""
-        raw = {name: scaler.shaped(raw[name]) for name, scaler in self._each()}
+        raw = {name: scaler.shaped(raw[name]) for name, scaler in self._named_scalers()}
         if not self.connectors:
             return raw
         columns = {"actions": to_rows(self.space, "action", raw)}
@@ -66,38 +66,38 @@ class ActionSteps(torch.nn.Module):
             columns = connector(episodes, columns)
             if "actions_for_env" in columns:
                 raise UnsupportedError(f"{connector.label} writes actions_for_env, which is not supported.")
-        raw = from_rows(self.space, "action", columns["actions"], raw[self.names[0]].device)
-        return {name: scaler.shaped(raw[name]) for name, scaler in self._each()}
+        raw = from_rows(self.space, "action", columns["actions"], raw[self.leaf_names[0]].device)
+        return {name: scaler.shaped(raw[name]) for name, scaler in self._named_scalers()}
 
-    def to_env(self, raw: Tensors) -> Tensors:
-        return {name: scaler.to_env(raw[name]) for name, scaler in self._each()}
+    def to_env(self, raw: TensorsByName) -> TensorsByName:
+        return {name: scaler.to_env(raw[name]) for name, scaler in self._named_scalers()}
 
-    def to_raw(self, logged: Tensors) -> Tensors:
-        return {name: scaler.to_raw(logged[name]) for name, scaler in self._each()}
+    def to_raw(self, logged: TensorsByName) -> TensorsByName:
+        return {name: scaler.to_raw(logged[name]) for name, scaler in self._named_scalers()}
 
-    def at_bounds(self, logged: Tensors) -> dict[str, AtBounds]:
+    def at_bounds(self, logged: TensorsByName) -> dict[str, AtBounds]:
         """For each leaf that is clipped, the values that lie on a bound. One beyond it cannot have been clipped."""
         return {
             name: AtBounds(logged[name] == scaler.low, logged[name] == scaler.high)
-            for name, scaler in self._each()
+            for name, scaler in self._named_scalers()
             if scaler.clip
         }
 
-    def previous(self, logged: Tensors, own: Tensors, started: torch.Tensor) -> Tensors:
+    def previous(self, logged: TensorsByName, own: TensorsByName, started: torch.Tensor) -> TensorsByName:
         """The raw form of the last action, and 0 on a first step.
 
         Clipping loses how far beyond its bound an action lay. So where the logged action is the one that
         the policy chose, the policy's own raw action stands in, as it did in RLlib.
         """
         result = {}
-        for name, scaler in self._each():
+        for name, scaler in self._named_scalers():
             raw = torch.where(scaler.to_env(own[name]) == logged[name], own[name], scaler.to_raw(logged[name]))
-            result[name] = torch.where(rows(started, raw) > 0, raw, torch.zeros_like(raw))
+            result[name] = torch.where(per_row(started, raw) > 0, raw, torch.zeros_like(raw))
         return result
 
     def unsquashed(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The bounds of each leaf that is stretched from [-1, 1]."""
-        return {name: (s.space.low, s.space.high) for name, s in self._each() if s.unsquash}
+        return {name: (s.space.low, s.space.high) for name, s in self._named_scalers() if s.unsquash}
 
 
 class _Scaler(torch.nn.Module):
@@ -116,7 +116,9 @@ class _Scaler(torch.nn.Module):
             self.high = torch.nn.Buffer(torch.tensor(space.high))
 
     def shaped(self, raw: torch.Tensor) -> torch.Tensor:
-        return (raw if raw.dim() == len(self.space.shape) + 1 else raw.reshape(-1, *self.space.shape)).to(self.dtype)
+        if raw.dim() != len(self.space.shape) + 1:
+            raw = raw.reshape(-1, *self.space.shape)
+        return raw.to(self.dtype)
 
     def to_env(self, raw: torch.Tensor) -> torch.Tensor:
         if self.unsquash:

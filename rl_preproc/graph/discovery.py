@@ -16,7 +16,7 @@ USER_CODE = "user code"
 
 
 def class_for(part: Part, package: str, kind: str) -> Any:
-    """The `Component` in one of the package's files whose `names` hold the part's."""
+    """The `Component` in one of the package's files whose `rllib_names` hold the part's."""
     found = _classes(package).get(USER_CODE if part.code else part.name)
     if found is None:
         raise UnsupportedError(f"the {kind} {part.name} is not supported; docs/checkpoints.md lists what is.")
@@ -25,8 +25,9 @@ def class_for(part: Part, package: str, kind: str) -> Any:
 
 @functools.cache
 def _classes(package: str) -> dict[str, type[Component]]:
-    files = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
-    members = (
-        cls for file in files for _, cls in inspect.getmembers(importlib.import_module(file.name), inspect.isclass)
-    )
-    return {name: cls for cls in members if issubclass(cls, Component) for name in vars(cls).get("names", ())}
+    found: dict[str, type[Component]] = {}
+    for file in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+        for _, cls in inspect.getmembers(importlib.import_module(file.name), inspect.isclass):
+            if issubclass(cls, Component):
+                found |= dict.fromkeys(vars(cls).get("rllib_names", ()), cls)  # Its own, and not a base's.
+    return found

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from gymnasium.spaces import Box, Space
 
 from rl_preproc.errors import UnsupportedError
-from rl_preproc.graph.parts import Tensors
+from rl_preproc.graph.parts import TensorsByName
 from rl_preproc.spaces import categories, format_space, leaves, unnest
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -39,7 +39,7 @@ def log_normal_cdf(z: torch.Tensor) -> torch.Tensor:
 class Categorical:
     offers = frozenset({"sampled_action", "probs", "entropy", "logp"})
 
-    def __init__(self, space: Any, temperature: float = 1.0) -> None:
+    def __init__(self, space: Space, temperature: float = 1.0) -> None:
         self.sizes = categories(space) or []
         self.width, self.temperature = sum(self.sizes), temperature
 
@@ -71,7 +71,7 @@ class Categorical:
 class Gaussian:
     offers = frozenset({"sampled_action", "entropy", "logp"})
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Box) -> None:
         self.size = math.prod(space.shape)
         self.width = 2 * self.size
 
@@ -158,23 +158,25 @@ class Distribution:
         self.width = sum(head.width for head in self.heads.values())
 
     def _split(self, x: torch.Tensor) -> list[tuple[str, Any, torch.Tensor]]:
-        parts = x.split([head.width for head in self.heads.values()], 1) if len(self.heads) > 1 else (x,)
+        widths = [head.width for head in self.heads.values()]
+        parts = x.split(widths, 1) if len(widths) > 1 else (x,)
         return [(name, head, part) for (name, head), part in zip(self.heads.items(), parts)]
 
-    def greedy(self, x: torch.Tensor) -> Tensors:
+    def greedy(self, x: torch.Tensor) -> TensorsByName:
         return {name: head.greedy(part) for name, head, part in self._split(x)}
 
-    def sample(self, x: torch.Tensor, noise: torch.Tensor) -> Tensors:
+    def sample(self, x: torch.Tensor, noise: torch.Tensor) -> TensorsByName:
         return {name: head.sample(part, u) for (name, head, part), (*_, u) in zip(self._split(x), self._split(noise))}
 
     def probs(self, x: torch.Tensor) -> torch.Tensor:
         return _join([head.probs(part) for _, head, part in self._split(x)])
 
-    def entropy(self, x: torch.Tensor) -> Any:
-        return sum(head.entropy(part) for _, head, part in self._split(x))
+    def entropy(self, x: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, sum(head.entropy(part) for _, head, part in self._split(x)))
 
-    def logp(self, x: torch.Tensor, action: Tensors, clipped: dict[str, AtBounds]) -> Any:
-        return sum(head.logp(part, action[name], clipped.get(name)) for name, head, part in self._split(x))
+    def logp(self, x: torch.Tensor, action: TensorsByName, clipped: dict[str, AtBounds]) -> torch.Tensor:
+        logps = (head.logp(part, action[name], clipped.get(name)) for name, head, part in self._split(x))
+        return cast(torch.Tensor, sum(logps))
 
 
 class UserDistribution:
@@ -186,5 +188,5 @@ class UserDistribution:
     def __init__(self, space: Space, cls: Any) -> None:
         self.space, self.cls = space, cls
 
-    def greedy(self, x: torch.Tensor) -> Tensors:
+    def greedy(self, x: torch.Tensor) -> TensorsByName:
         return unnest(self.space, "action", self.cls.from_logits(x).to_deterministic().sample())

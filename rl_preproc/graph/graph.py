@@ -19,7 +19,7 @@ from rl_preproc.errors import CheckpointError, UnsupportedError
 from rl_preproc.graph import names
 from rl_preproc.graph.actions import ActionSteps, with_sent_actions
 from rl_preproc.graph.networks import build_network
-from rl_preproc.graph.parts import Component, Memory, Tensors
+from rl_preproc.graph.parts import Component, Memory, TensorsByName
 from rl_preproc.graph.steps import build_steps
 from rl_preproc.spaces import Arrays, examples, format_space, leaves, nest
 
@@ -54,8 +54,9 @@ class Graph(torch.nn.Module):
 
     @property
     def offers(self) -> list[str]:
-        distribution = self.network.distribution
-        offered = {"action", "processed_obs", *self.network.offers, *(distribution.offers if distribution else ())}
+        offered = {"action", "processed_obs", *self.network.offers}
+        if self.network.distribution:
+            offered |= self.network.distribution.offers
         if "q_values" in offered and isinstance(self.policy.action_space, Discrete):
             offered.add("q_logged")
         if not self.actions.can_be_undone:
@@ -92,9 +93,9 @@ class Graph(torch.nn.Module):
             feed = {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in feed.items()}
         for key, value in self.initial_state.items():
             state = np.stack([value] * (1 if self.along_time else rows))
-            feed[names.STATE_IN + key] = (
-                state + rng.random(state.shape, state.dtype) if state.dtype.char in "fd" else state
-            )
+            if state.dtype in (np.float32, np.float64):
+                state = state + rng.random(state.shape, state.dtype)
+            feed[names.STATE_IN + key] = state
         if self.needs_prev_reward:
             feed[names.PREV_REWARD] = rng.random(rows, np.float32)
         if names.scoring(outputs):
@@ -109,7 +110,7 @@ class Graph(torch.nn.Module):
             result = self({name: x if x.dtype == object else torch.tensor(x) for name, x in feed.items()}, outputs)
         return {name: np.asarray(value) for name, value in result.items()}
 
-    def forward(self, feed: Tensors, outputs: Collection[str]) -> Tensors:
+    def forward(self, feed: TensorsByName, outputs: Collection[str]) -> TensorsByName:
         memory = self._recall(feed)
         obs = self._observe(feed, memory)
         seen = nest(self.processed_space, "obs", obs)
@@ -122,7 +123,7 @@ class Graph(torch.nn.Module):
             memory.next_state |= _renamed(action, "action", "prev_action") | _renamed(raw, "action", "raw_action")
 
         logged = _renamed(feed, names.LOGGED_ACTION, "action")
-        result: Tensors = {}
+        result: TensorsByName = {}
         for name in outputs:
             if name == "action":
                 result |= action
@@ -147,7 +148,7 @@ class Graph(torch.nn.Module):
                 result[name] = found[name] if name in found else getattr(distribution, name)(inputs)
         return result | _renamed(memory.next_state, "", names.STATE_OUT)
 
-    def _recall(self, feed: Tensors) -> Memory:
+    def _recall(self, feed: TensorsByName) -> Memory:
         memory = Memory(_renamed(feed, names.STATE_IN, ""), along_time=self.along_time)
         if "started" in memory.state:
             memory.started = memory.state["started"]
@@ -155,11 +156,12 @@ class Graph(torch.nn.Module):
         if self.needs_prev_reward:
             memory.prev_reward = feed[names.PREV_REWARD] * memory.started
         if self.needs_prev_action:
-            logged, own = (_renamed(memory.state, prefix, "action") for prefix in ("prev_action", "raw_action"))
+            logged = _renamed(memory.state, "prev_action", "action")
+            own = _renamed(memory.state, "raw_action", "action")
             memory.prev_action = self.actions.previous(logged, own, memory.started)
         return memory
 
-    def _observe(self, feed: Tensors, memory: Memory) -> Tensors:
+    def _observe(self, feed: TensorsByName, memory: Memory) -> TensorsByName:
         obs = stored = _renamed(feed, "obs", "obs")
         space = self.policy.observation_space
         for step in self.steps:
@@ -178,6 +180,6 @@ def _is_finite(tensors: list[torch.Tensor]) -> torch.Tensor:
     return sum(sums[1:], sums[0]) < torch.inf
 
 
-def _renamed(values: Tensors, old: str, new: str) -> Tensors:
+def _renamed(values: TensorsByName, old: str, new: str) -> TensorsByName:
     """The entries whose names start with `old`, starting with `new` instead."""
     return {new + name[len(old) :]: value for name, value in values.items() if name.startswith(old)}

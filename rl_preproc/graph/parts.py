@@ -11,25 +11,25 @@ from gymnasium.spaces import Space
 
 from rl_preproc.spaces import Arrays, categories, leaves
 
-Tensors = dict[str, Any]
+TensorsByName = dict[str, Any]  # Tensors, but for the array of episodes that a user's connector may keep as state.
 
 
 @dataclass
 class Memory:
-    state: Tensors
+    state: TensorsByName
     _: KW_ONLY
-    next_state: Tensors = field(default_factory=dict)
+    next_state: TensorsByName = field(default_factory=dict)
     along_time: bool = False  # The rows are successive steps of one episode, and the state has one row.
     started: Any = None  # 0.0 on an episode's first step, else 1.0.
-    prev_action: Tensors = field(default_factory=dict)  # Before unsquashing; 0 on the first step.
+    prev_action: TensorsByName = field(default_factory=dict)  # Before unsquashing; 0 on the first step.
     prev_reward: Any = None
-    extra_columns: Tensors = field(default_factory=dict)  # What users' connectors add for their module.
+    extra_columns: TensorsByName = field(default_factory=dict)  # What users' connectors add for their module.
 
 
 class Component(torch.nn.Module):
     """A step or a network, which may carry state from one step of an episode to the next."""
 
-    names: ClassVar[tuple[str, ...]] = ()  # Those of the RLlib classes that it stands for.
+    rllib_names: ClassVar[tuple[str, ...]] = ()  # The classes that it stands for.
     needs_prev_action = False
     needs_prev_reward = False
     runs_along_time = False  # Whether its state can pass through many steps in one call.
@@ -39,7 +39,7 @@ class Component(torch.nn.Module):
         return {}
 
 
-def rows(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def per_row(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A value a row, shaped to broadcast against `like`."""
     return vector.reshape(-1, *[1] * (like.dim() - 1))
 
@@ -48,7 +48,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-def flatten(space: Space, name: str, values: Tensors) -> torch.Tensor:
+def flatten(space: Space, name: str, values: TensorsByName) -> torch.Tensor:
     """All leaves side by side as float32, the discrete ones one-hot."""
     return torch.cat([flatten_leaf(leaf.space, values[leaf.name]) for leaf in leaves(space, name)], 1)
 

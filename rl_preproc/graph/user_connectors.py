@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ import tree
 from gymnasium.spaces import Dict, Space
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from rl_preproc.checkpoints.description import Description, Part
+from rl_preproc.checkpoints.description import AgentID, Description, Part
 from rl_preproc.errors import UnsupportedError
-from rl_preproc.graph.parts import Tensors
+from rl_preproc.graph.parts import TensorsByName
 from rl_preproc.spaces import leaves, nest, pick
 
 
@@ -24,19 +24,20 @@ class NeedsHistory(UnsupportedError):
 class OneStepEpisode(SingleAgentEpisode):
     """An episode that knows only its newest observation, and says so when asked for more."""
 
-    def __init__(self, row: int, agent_id: Any, obs: Any) -> None:
+    def __init__(self, row: int, agent_id: AgentID | None, obs: object) -> None:
         self.id_, self.agent_id, self.newest = str(row), agent_id, obs
-        self.module_id, self.multi_agent_episode_id = None, None if agent_id is None else self.id_
+        self.module_id = None
+        self.multi_agent_episode_id = None if agent_id is None else self.id_
 
     observation_space = None  # Connectors assign to it.
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise NeedsHistory(f"a connector reads `{name}` from its episode, which is not available here.")
 
-    def get_observations(self, indices: Any = None, **kwargs: Any) -> Any:
+    def get_observations(self, indices: object = None, **kwargs: object) -> object:
         return self.newest if indices == -1 else self.observations
 
-    def set_observations(self, *, new_data: Any, at_indices: Any = None, **kwargs: Any) -> None:
+    def set_observations(self, *, new_data: object, at_indices: object = None, **kwargs: object) -> None:
         self.newest = new_data if at_indices == -1 else self.observations
 
 
@@ -62,12 +63,12 @@ class UserConnector:
             self.connector.set_state(part.code.state)
         output = self.connector.observation_space
         self.output_space = output if self.agent_id is None else output[self.agent_id]
-        self.module: Any = None
+        self.module: torch.nn.Module | None = None
 
     def _wrap(self, space: Space) -> Space:
         return space if self.agent_id is None else Dict({self.agent_id: space})  # type: ignore[dict-item]
 
-    def __call__(self, episodes: list[Any], columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def __call__(self, episodes: list[SingleAgentEpisode], columns: dict[str, list[object]]) -> dict[str, list[object]]:
         """Apply the connector. `columns` and the result hold one item for each episode."""
         batch: dict[str, Any] = {}
         for column, items in columns.items():
@@ -83,17 +84,17 @@ class UserConnector:
         return found
 
 
-def to_rows(space: Space, name: str, values: Tensors) -> list[Any]:
+def to_rows(space: Space, name: str, values: TensorsByName) -> list[object]:
     """Each row as a nested NumPy value of its own, which the connector may change in place."""
     arrays = {leaf.name: values[leaf.name].cpu().numpy().copy() for leaf in leaves(space, name)}
     return [nest(space, name, dict(zip(arrays, row))) for row in zip(*arrays.values())]
 
 
-def from_rows(space: Space, name: str, items: list[Any], device: torch.device) -> Tensors:
+def from_rows(space: Space, name: str, items: list[object], device: torch.device) -> TensorsByName:
     return {leaf.name: stack([pick(item, leaf.path) for item in items], device) for leaf in leaves(space, name)}
 
 
-def stack(items: list[Any], device: torch.device) -> Any:
+def stack(items: list[object], device: torch.device) -> Any:
     def join(*values: Any) -> torch.Tensor:
         tensor = torch.from_numpy(np.stack(values)).to(device)
         return tensor.float() if tensor.is_floating_point() else tensor

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rl_preproc.errors import InputError
 from rl_preproc.graph import names
@@ -15,12 +16,22 @@ from rl_preproc.runtime.noise import hash_rows, uniform
 from rl_preproc.runtime.program import Program
 from rl_preproc.spaces import Arrays, Leaf, format_space, leaves, nest, pick, unbounded
 
+# An array or tensor with a row axis, a dict or tuple of them, or a sequence of rows.
+Batch = ArrayLike | Mapping[Any, "Batch"] | Sequence["Batch"]
+
 NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
 REWARD = [Leaf(names.PREV_REWARD, (), unbounded(()))]
 
 
 def predict(
-    program: Program, obs: Any, *, state: Any, prev_action: Any, prev_reward: Any, action: Any, seed: int | None
+    program: Program,
+    obs: Batch,
+    *,
+    state: Arrays | None,
+    prev_action: Batch | None,
+    prev_reward: ArrayLike | None,
+    action: Batch | None,
+    seed: int | None,
 ) -> dict[str, Any]:
     feed = read(program, program.observed, obs, "obs")
     rows = len(feed[program.observed[0].name])
@@ -35,7 +46,9 @@ def predict(
         _refuse_history(state, prev_action, prev_reward)
     if len(program.inputs) > 1:
         if names.NOISE in program.inputs:
-            keys = hash_rows([np.arange(rows), *feed.values()], rows, secrets.randbits(64) if seed is None else seed)
+            if seed is None:
+                seed = secrets.randbits(64)
+            keys = hash_rows([np.arange(rows), *feed.values()], rows, seed)
             feed[names.NOISE] = uniform(keys, program.inputs[names.NOISE].shape[0])
         if output := names.scoring(program.outputs):
             if action is None:
@@ -62,7 +75,7 @@ def run(program: Program, feed: Arrays, rows: int) -> Arrays:
     return found
 
 
-def _refuse_history(state: Any, prev_action: Any, prev_reward: Any) -> None:
+def _refuse_history(state: Arrays | None, prev_action: Batch | None, prev_reward: ArrayLike | None) -> None:
     has_state = state is not NO_STATE and state is not None and len(state) > 0
     if has_state or prev_action is not None or prev_reward is not None:
         raise InputError(
@@ -97,20 +110,27 @@ def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
     return feed
 
 
-def _memory(program: Program, rows: int, state: Any, prev_action: Any, prev_reward: Any) -> Arrays:
-    if state is NO_STATE:
-        raise InputError(
-            "this policy has memory, so each row is one step of its own episode. Pass state=None on the first "
-            "step and result['state'] after it. For logged episodes use PolicyPreprocessor."
-        )
-    feed = program.start(rows)
-    for key, initial in program.initial_state.items() if state is not None else ():
+def _read_state(program: Program, rows: int, state: Arrays) -> Arrays:
+    feed = {}
+    for key, initial in program.initial_state.items():
         if not isinstance(state, Mapping) or key not in state or np.shape(state[key])[1:] != initial.shape:
             raise InputError(
                 f"state must be a dict that has {key!r} with shape {(rows, *initial.shape)}. Pass the last "
                 "result's state, and ask for the same outputs through a whole episode."
             )
         feed[names.STATE_IN + key] = np.asarray(as_array(state[key]), initial.dtype)
+    return feed
+
+
+def _memory(
+    program: Program, rows: int, state: Arrays | None, prev_action: Batch | None, prev_reward: ArrayLike | None
+) -> Arrays:
+    if state is NO_STATE:
+        raise InputError(
+            "this policy has memory, so each row is one step of its own episode. Pass state=None on the first "
+            "step and result['state'] after it. For logged episodes use PolicyPreprocessor."
+        )
+    feed = program.start(rows) if state is None else _read_state(program, rows, state)
     if program.needs_prev_action and prev_action is not None:
         feed |= read(program, leaves(program.action_space, names.PREV_ACTION), prev_action, "prev_action")
     elif program.needs_prev_action and "sampled_action" in program.outputs and feed[names.STATE_IN + "started"].any():

@@ -13,13 +13,14 @@ from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.description import AgentID, Description, Part, Reader
 from rl_preproc.checkpoints.formats import open_source
 from rl_preproc.checkpoints.saved import SavedReader
+from rl_preproc.checkpoints.sources import CheckpointSource
 from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import CheckpointError, InputError, UnsupportedError
 from rl_preproc.policy.selection import select
-from rl_preproc.spaces import children, format_space, leaves, order_is_open
+from rl_preproc.spaces import children, format_space, has_box, leaves, order_is_open
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     """`Policy.from_checkpoint`'s options; its docstring explains them."""
 
@@ -44,10 +45,10 @@ class LoadOptions:
             )
         return cls(**options)
 
-    def open(self, source: Any) -> Reader:
+    def open(self, source: CheckpointSource) -> Reader:
         return open_source(source, Trust(self.classes) if self.trust_code else None)
 
-    def describe(self, reader: Reader) -> Description:
+    def read_policy(self, reader: Reader) -> Description:
         """The chosen policy. Where a guess could make it act wrongly, it is refused until an option settles that."""
         with decoding.reading("the checkpoint"):
             policy = select(reader, self.module_id, self.agent_id)
@@ -61,7 +62,7 @@ class LoadOptions:
             return dataclasses.replace(policy, observation_steps=steps, unsquash=self._unsquash(policy))
 
     def _check_filter(self, policy: Description) -> None:
-        if any(part.settings.get("samples") == 0 for part in policy.observation_steps) and not self.accept_empty_filter:
+        if policy.has_empty_filter and not self.accept_empty_filter:
             raise CheckpointError(
                 "the MeanStdFilter was saved with no samples, so the policy would not act as it did in training. "
                 "RLlib does this when it fails to merge remote runners' filters; put the filter first among the "
@@ -89,7 +90,7 @@ class LoadOptions:
 
     def _unsquash(self, policy: Description) -> bool:
         given, saved = self.normalize_actions, policy.unsquash
-        if not any(isinstance(leaf.space, Box) for leaf in leaves(policy.action_space, "")):
+        if not has_box(policy.action_space):
             return bool(saved)
         if saved is None and given is None:
             raise CheckpointError(
@@ -103,7 +104,7 @@ class LoadOptions:
         return bool(saved or given)
 
     def _with_order(self, part: Part, space: Space) -> Part:
-        unsorted = _unsorted(space) if part.name == "ObsPreprocessor" else None
+        unsorted = _unsorted(space) if part.is_old_preprocessor else None
         if unsorted is None:
             return part
         if self.dict_order not in ("sorted", "space"):
@@ -112,11 +113,14 @@ class LoadOptions:
                 f"{list(unsorted.keys())} if it gave OrderedDicts in its space's order. The checkpoint does not say "
                 "which; pass dict_order='sorted' or 'space' (--dict-order)."
             )
-        return Part(part.name, {"dict_order": self.dict_order})
+        return part.with_dict_order(self.dict_order)
 
 
 def _unsorted(space: Space) -> Dict | None:
     """A Dict in the space that can be flattened in two ways."""
     if isinstance(space, Dict) and order_is_open(space):
         return space
-    return next((found for _, part in children(space) or () if (found := _unsorted(part)) is not None), None)
+    for _, part in children(space) or ():
+        if (found := _unsorted(part)) is not None:
+            return found
+    return None

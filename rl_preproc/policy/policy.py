@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Space
+from numpy.typing import ArrayLike
 
 from rl_preproc.checkpoints import saved
 from rl_preproc.checkpoints.description import AgentID, Description
 from rl_preproc.checkpoints.formats import rllib_reader
+from rl_preproc.checkpoints.sources import CheckpointSource, PathOrURI
 from rl_preproc.errors import CheckpointError, InputError, OutputError, RLPreprocError, UntrustedCodeError
 from rl_preproc.graph import names
 from rl_preproc.graph.notices import without_rllib_notices
@@ -25,6 +27,8 @@ from rl_preproc.spaces import Arrays, format_space
 from rl_preproc.storage import Location
 
 if TYPE_CHECKING:
+    from ray.rllib.core.rl_module import RLModule
+
     from rl_preproc.graph.graph import Graph
 
 
@@ -58,7 +62,7 @@ class Policy:
     @classmethod
     def from_checkpoint(
         cls,
-        source: Any,
+        source: CheckpointSource,
         module_id: str | None = None,
         agent_id: AgentID | None = None,
         trust_code: bool = False,
@@ -87,9 +91,18 @@ class Policy:
             dict_order: How the old stack flattened a Dict with unsorted keys: "sorted" if the env gave plain
                 dicts, "space" if it gave OrderedDicts.
         """
-        settling = accept_empty_filter, skip_connectors, normalize_actions, dict_order
-        loading = LoadOptions(module_id, agent_id, trust_code, device, classes, *settling)
-        return cls(loading.describe(loading.open(source)), device)
+        options = LoadOptions(
+            module_id=module_id,
+            agent_id=agent_id,
+            trust_code=trust_code,
+            device=device,
+            classes=classes,
+            accept_empty_filter=accept_empty_filter,
+            skip_connectors=skip_connectors,
+            normalize_actions=normalize_actions,
+            dict_order=dict_order,
+        )
+        return cls(options.read_policy(options.open(source)), device)
 
     @cached_property
     def graph(self) -> Graph:
@@ -111,7 +124,7 @@ class Policy:
             ) from error
 
     @cached_property
-    def module(self) -> Any:
+    def module(self) -> RLModule:
         """A copy of the torch RLModule, on the CPU. It takes observations that have been through the steps.
 
         Training it leaves the policy as it was.
@@ -160,13 +173,13 @@ class Policy:
 
     def predict(
         self,
-        obs: Any,
+        obs: live.Batch,
         outputs: str | Sequence[str] = ("action",),
         *,
         state: Arrays | None = live.NO_STATE,
-        prev_action: Any = None,
-        prev_reward: Any = None,
-        action: Any = None,
+        prev_action: live.Batch | None = None,
+        prev_reward: ArrayLike | None = None,
+        action: live.Batch | None = None,
         seed: int | None = None,
     ) -> dict[str, Any]:
         """Compute outputs for a batch of N raw observations.
@@ -194,7 +207,7 @@ class Policy:
         """The state of episodes at their start. Copy rows of it into a running state to reset them."""
         return {key: np.repeat(x[None], rows, 0) for key, x in self.graph.initial_state.items()}
 
-    def save(self, folder: Any) -> None:
+    def save(self, folder: PathOrURI) -> None:
         """Write the policy as JSON and safetensors, which `from_checkpoint` opens. No pickle, no code."""
         if rllib_reader(target := Location.of(folder)):
             raise OutputError(
@@ -203,7 +216,7 @@ class Policy:
         self._warn_of_a_trained_module()
         saved.write(self.description, target)
 
-    def export(self, file: Any, outputs: str | Sequence[str] = ("action",)) -> bytes:
+    def export(self, file: PathOrURI, outputs: str | Sequence[str] = ("action",)) -> bytes:
         """Write one checked ONNX file that leads from raw observation to env action, and return its content."""
         from rl_preproc.runtime.compiler import to_onnx
 
@@ -213,7 +226,7 @@ class Policy:
         target.replace(model)
         return model
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key not in ("graph", "module")}
 
     def __repr__(self) -> str:

@@ -31,7 +31,8 @@ def select(reader: Reader, module_id: str | None, agent_id: AgentID | None) -> D
         return reader.read_policy(module_id, next(iter(reader.agent_ids), None))
     # The agent matters only where the agents that this module can serve are treated differently.
     served = [agent for agent in reader.agent_ids if reader.mapped_module(agent) in (None, module_id)]
-    candidates = [one for agent in served or reader.agent_ids if fits(one := reader.read_policy(module_id, agent))]
+    policies = (reader.read_policy(module_id, agent) for agent in served or reader.agent_ids)
+    candidates = list(filter(fits, policies))
     if len({fingerprint(dataclasses.replace(one, agent_id=None)) for one in candidates}) != 1:
         agents = str([one.agent_id for one in candidates] or reader.agent_ids)
         raise CheckpointError(
@@ -58,11 +59,10 @@ def fits(policy: Description) -> bool:
     """Whether the agent's spaces allow it to act through this module."""
     from rl_preproc.graph.steps import build_steps
 
-    if format_space(policy.action_space) != format_space(policy.network.settings["action_space"]):
+    if format_space(policy.action_space) != format_space(policy.network_action_space):
         return False
     if policy.user_code:
         return True
     steps = build_steps(policy)
-    return format_space(steps[-1].output_space if steps else policy.observation_space) == format_space(
-        policy.network_space
-    )
+    processed = steps[-1].output_space if steps else policy.observation_space
+    return format_space(processed) == format_space(policy.network_space)

@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import MultiBinary
+from gymnasium.spaces import MultiBinary, Space
 
 from rl_preproc.errors import InputError
 from rl_preproc.spaces import categories, fits_shape, format_space
 
 NOT_FINITE = "makes the network give NaN or infinity, as values near float32's limit do. Mend or clip its values"
-_PLAIN_TYPES = frozenset({np.ndarray, int, float, bool, np.float32, np.float64, np.int64})
+_NUMPY_READS = frozenset({np.ndarray, int, float, bool, np.float32, np.float64, np.int64})
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -24,7 +24,7 @@ def as_array(value: Any) -> np.ndarray:
         return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
     if np.ma.is_masked(value):
         return np.ma.filled(value.astype(np.float64), np.nan)
-    if isinstance(value, list) and not _PLAIN_TYPES.issuperset(map(type, value)):
+    if isinstance(value, list) and not _NUMPY_READS.issuperset(map(type, value)):
         return np.asarray([as_array(row) for row in value])
     return np.asarray(value)
 
@@ -51,7 +51,9 @@ def conform(values: np.ndarray, space: Any, dtype: np.dtype, label: str) -> tupl
             good &= values == np.floor(values)
             values = np.where(good, values, low)
         values = values.astype(dtype, copy=False)
-    return values, None if np.count_nonzero(good) == good.size else ~good.reshape(len(values), -1).all(1)
+    if np.count_nonzero(good) == good.size:
+        return values, None
+    return values, ~good.reshape(len(values), -1).all(1)
 
 
 def expectation(space: Any) -> str:
@@ -61,7 +63,7 @@ def expectation(space: Any) -> str:
     return f"whole numbers from {np.min(low)} to {np.max(high)} for {format_space(space)}"
 
 
-def _range(space: Any, dtype: np.dtype) -> tuple[Any, Any]:
+def _range(space: Any, dtype: np.dtype) -> tuple[int | np.ndarray, int | np.ndarray]:
     if sizes := categories(space):
         return space.start, space.start + np.reshape(sizes, space.shape) - 1
     if isinstance(space, MultiBinary) or dtype.kind == "b":
@@ -79,12 +81,18 @@ def _reshaped(values: np.ndarray, space: Any, label: str) -> np.ndarray:
     raise wrong_shape(values.shape[1:], space, label)
 
 
-def wrong_shape(found: tuple[int, ...], space: Any, label: str) -> InputError:
-    has = f"shape {found}" if len(found) > 1 else f"{math.prod(found)} value{'s' * (math.prod(found) != 1)}"
+def _format_shape(shape: tuple[int, ...]) -> str:
+    if len(shape) > 1:
+        return f"shape {shape}"
+    size = math.prod(shape)
+    return "1 value" if size == 1 else f"{size} values"
+
+
+def wrong_shape(found: tuple[int, ...], space: Space, label: str) -> InputError:
     if (sizes := categories(space)) and math.prod(found) == sum(sizes):
         hint = "Pass the env's own whole numbers, not their one-hot form."
     elif label.startswith("column"):
         hint = 'If the values are spread over columns, pass them in order, as in obs_column=["x", "x_dot", ...].'
     else:
         hint = f"Pass a batch; for a single row add a leading axis, as in {label}[None]."
-    return InputError(f"{label} has {has} a row, but this policy takes {format_space(space)}. {hint}")
+    return InputError(f"{label} has {_format_shape(found)} a row, but this policy takes {format_space(space)}. {hint}")

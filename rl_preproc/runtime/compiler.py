@@ -65,7 +65,7 @@ def _measure(graph: Graph, row: Arrays, outputs: tuple[str, ...]) -> tuple[Array
     """One row's result, its multiplications, and the widest layer that it passes through."""
     cost, width = 0, max(x.size for x in row.values())
 
-    def note(layer: Any, args: Any, result: Any) -> None:
+    def note(layer: Any, args: object, result: torch.Tensor) -> None:
         nonlocal cost, width
         if isinstance(layer, torch.nn.RNNBase):
             cost += sum(weight.numel() for weight in layer.parameters())
@@ -106,9 +106,8 @@ def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> by
             feed = graph.example(rows, outputs, precise)
             found = runner(feed)
             for name, expected in graph.compute(feed, outputs).items():
-                if found[name].shape != expected.shape or not np.allclose(
-                    found[name], expected, _TOLERANCE, _TOLERANCE
-                ):
+                same_shape = found[name].shape == expected.shape
+                if not same_shape or not np.allclose(found[name], expected, _TOLERANCE, _TOLERANCE):
                     raise ValueError(f"{name} differs from the RLModule's")
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]

@@ -1,6 +1,6 @@
 """RLlib's networks behind one interface.
 
-A file here adds an algorithm by defining a `Network` whose `names` hold RLlib's class names for it.
+A file here adds an algorithm by defining a `Network` whose `rllib_names` hold RLlib's class names for it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from rl_preproc.checkpoints import limits
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import CheckpointError
 from rl_preproc.graph.discovery import class_for
-from rl_preproc.graph.parts import Component, Memory, Tensors
+from rl_preproc.graph.parts import Component, Memory, TensorsByName
 
 
 class Network(Component):
@@ -31,7 +31,7 @@ class Network(Component):
     def __init__(self, policy: Description) -> None:
         super().__init__()
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         raise NotImplementedError
 
     def q_of(self, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:

@@ -1,21 +1,21 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
+import torch
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.graph.distributions import Distribution
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork, apply_head
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 
 
 class ActorCritic(RLModuleNetwork):
     """PPO, APPO, IMPALA and MARWIL, which act through the same module."""
 
-    names = tuple(
+    rllib_names = tuple(
         f"{default}{algorithm}TorchRLModule"
         for default in ("Default", "")
         for algorithm in ("PPO", "APPO", "IMPALA", "MARWIL")
@@ -29,9 +29,11 @@ class ActorCritic(RLModuleNetwork):
         critic = ("vf.", "encoder.critic_encoder.") if acting_only else ()
         load_weights(self.module, policy.weights, unused=("_old_", "old_", *critic))
         self.distribution = Distribution(policy.action_space)
-        self.offers = {"dist_inputs", "embedding"} | (set() if acting_only else {"value"})
+        self.offers = {"dist_inputs", "embedding"}
+        if not acting_only:
+            self.offers.add("value")
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         encoder = self.module.encoder
         if shared := hasattr(encoder, "encoder"):
             embedding = self.encode(encoder.encoder, obs, memory)

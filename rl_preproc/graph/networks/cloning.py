@@ -2,19 +2,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from typing import Any
 
+import torch
 from ray.rllib.algorithms.bc.torch.default_bc_torch_rl_module import DefaultBCTorchRLModule
 
 from rl_preproc.checkpoints.description import Description
 from rl_preproc.graph.distributions import Distribution
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork, apply_head
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 
 
 class BehaviourCloning(RLModuleNetwork):
-    names = ("DefaultBCTorchRLModule", "BCTorchRLModule")
+    rllib_names = ("DefaultBCTorchRLModule", "BCTorchRLModule")
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
@@ -25,7 +25,7 @@ class BehaviourCloning(RLModuleNetwork):
         self.distribution = Distribution(policy.action_space)
         self.offers = {"dist_inputs", "embedding"}
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         encoder, head = self.module.children()
         embedding = self.encode(encoder, obs, memory)
         return {"embedding": embedding, "dist_inputs": apply_head(head, embedding)}

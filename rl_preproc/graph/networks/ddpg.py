@@ -1,14 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from ray.rllib.models.torch.misc import SlimFC
 
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.networks.model_v2 import OldStackNetwork
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 from rl_preproc.spaces import flat_width
 
 
@@ -25,17 +24,18 @@ class _Squash(torch.nn.Module):
 class DDPG(OldStackNetwork):
     """DDPG and TD3. Ray no longer ships their model, so its layers are laid out here by their saved names."""
 
-    names = ("DDPGTorchPolicy",)
+    rllib_names = ("DDPGTorchPolicy",)
 
-    def build(self) -> Any:
+    def build(self) -> torch.nn.Module:
         if self.settings["use_state_preprocessor"]:
             raise UnsupportedError("DDPG and TD3 are not supported with use_state_preprocessor=True.")
         observed, actions = flat_width(self.space), flat_width(self.action_space)
-        model: Any = torch.nn.Module()
+        model = torch.nn.Module()
         model.policy_model = self._layers("actor", "action_", "action_out", observed, actions)
         if self.action_space.is_bounded():  # type: ignore[attr-defined]
             model.policy_model.add_module("action_out_squashed", _Squash(actions))
-        for q in ("q", "twin_q")[: 1 + self.settings["twin_q"]]:
+        critics = ["q", "twin_q"] if self.settings["twin_q"] else ["q"]
+        for q in critics:
             model.add_module(f"{q}_model", self._layers("critic", f"{q}_hidden_", f"{q}_out", observed + actions, 1))
         self.offers = {"dist_inputs", "q_values", "q_logged"}
         return model
@@ -51,7 +51,7 @@ class DDPG(OldStackNetwork):
         layers.add_module(last, SlimFC(width, outputs))
         return layers
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         obs = obs.float().flatten(1)
         action = self.module.model.policy_model(obs)
         result = {"dist_inputs": action, "action": action}

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
@@ -10,11 +9,11 @@ from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 
 
 class DQN(RLModuleNetwork):
-    names = ("DefaultDQNTorchRLModule", "DQNRainbowTorchRLModule")
+    rllib_names = ("DefaultDQNTorchRLModule", "DQNRainbowTorchRLModule")
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
@@ -26,7 +25,7 @@ class DQN(RLModuleNetwork):
         load_weights(self.module, policy.weights, unused=("_target_",))
         self.offers = {"q_values", "embedding"}
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         # RLlib's own compute_q_values uses nanmean, which cannot be exported.
         module = self.module
         embedding = self.encode(module.encoder, obs, memory)

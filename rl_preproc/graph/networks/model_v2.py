@@ -17,7 +17,7 @@ from rl_preproc.checkpoints.description import Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.distributions import Distribution, Gaussian, OldSquashedGaussian
 from rl_preproc.graph.networks import Network, load_weights
-from rl_preproc.graph.parts import Memory, Tensors, flatten
+from rl_preproc.graph.parts import Memory, TensorsByName, flatten
 from rl_preproc.spaces import Arrays, flat_width, unbounded
 
 
@@ -27,8 +27,8 @@ class OldStackModule(TorchRLModule):
     model: Any
     act: Any
 
-    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        if self.model.get_initial_state() if hasattr(self.model, "get_initial_state") else False:
+    def _forward(self, batch: TensorsByName, **kwargs: object) -> TensorsByName:
+        if hasattr(self.model, "get_initial_state") and self.model.get_initial_state():
             raise UnsupportedError("call Policy.predict for a recurrent old-stack policy, or use `module.model`.")
         return {"action_dist_inputs": self.act(batch["obs"], Memory({}), ())["dist_inputs"]}
 
@@ -44,7 +44,7 @@ class OldStackNetwork(Network):
         super().__init__(policy)
         self.settings, self.action_space = copy.deepcopy(policy.network.settings), policy.action_space
         self.space = copy.deepcopy(policy.network_space)
-        if any(part.name == "ObsPreprocessor" for part in policy.observation_steps):
+        if any(part.is_old_preprocessor for part in policy.observation_steps):
             vars(self.space)["original_space"] = self.settings["raw_space"]
         self.config = {**MODEL_DEFAULTS, **self.settings["model"]}
         self.module = OldStackModule(observation_space=self.space, action_space=self.action_space, model_config={})
@@ -55,19 +55,19 @@ class OldStackNetwork(Network):
             if type(layer) is AppendBiasLayer:
                 layer.__class__ = _AppendBias
 
-    def build(self) -> Any:
+    def build(self) -> torch.nn.Module:
         raise NotImplementedError
 
     def tempered(self, logits: torch.Tensor) -> torch.Tensor:
         """RLlib divides the logits by a temperature in place, so it also records them divided."""
         return logits / self.settings["temperature"] if "temperature" in self.settings else logits
 
-    def from_catalog(self, outputs: int | None, **kwargs: Any) -> Any:
+    def from_catalog(self, outputs: int | None, **kwargs: object) -> torch.nn.Module:
         return ModelCatalog.get_model_v2(self.space, self.action_space, outputs, self.config, "torch", **kwargs)
 
 
 class OldActorCritic(OldStackNetwork):
-    names = tuple(f"{name}TorchPolicy" for name in ("PPO", "APPO", "Impala", "MARWIL", "BC", "A3C", "PG"))
+    rllib_names = tuple(f"{name}TorchPolicy" for name in ("PPO", "APPO", "Impala", "MARWIL", "BC", "A3C", "PG"))
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
@@ -75,14 +75,16 @@ class OldActorCritic(OldStackNetwork):
         self.recurrent = self.config["use_lstm"]
         self.needs_prev_action = self.recurrent and self.config["lstm_use_prev_action"]
         self.needs_prev_reward = self.recurrent and self.config["lstm_use_prev_reward"]
-        self.offers = {"dist_inputs"} | (set() if policy.algorithm in ("BC", "PG") else {"value"})
+        self.offers = {"dist_inputs"}
+        if policy.algorithm not in ("BC", "PG"):
+            self.offers.add("value")
         heads = (getattr(model, name, None) for name in ("_logits_branch", "logits_layer", "_logits"))
         self.seen: list[torch.Tensor] = []
         if head := next(filter(None, heads), None):
             head.register_forward_pre_hook(lambda _, args: self.seen.append(args[0]))
             self.offers.add("embedding")
 
-    def build(self) -> Any:
+    def build(self) -> torch.nn.Module:
         self.distribution = Distribution(self.action_space)
         # The model is given previous actions already one-hot. Left to count their width itself, it arrives
         # at a NumPy integer, which newer versions of torch reject.
@@ -90,10 +92,12 @@ class OldActorCritic(OldStackNetwork):
         return ModelCatalog.get_model_v2(self.space, flat, self.distribution.width, self.config, "torch")
 
     def initial_state(self) -> Arrays:
-        cells = np.zeros(self.config["lstm_cell_size"] * self.recurrent, np.float32)
-        return {"module.h": cells, "module.c": cells} if self.recurrent else {}
+        if not self.recurrent:
+            return {}
+        cells = np.zeros(self.config["lstm_cell_size"], np.float32)
+        return {"module.h": cells, "module.c": cells}
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         batch, state, lengths = {"obs": obs}, [], None
         if self.recurrent:
             state = [memory.state[key] for key in self.initial_state()]
@@ -101,8 +105,7 @@ class OldActorCritic(OldStackNetwork):
         if self.needs_prev_action:
             batch["prev_actions"] = flatten(self.action_space, "action", memory.prev_action)
         if self.needs_prev_reward:
-            reward, limit = memory.prev_reward, self.settings.get("clip_rewards")
-            batch["prev_rewards"] = reward.sign() if limit is True else reward.clamp(-limit, limit) if limit else reward
+            batch["prev_rewards"] = self._clipped(memory.prev_reward)
         logits, state = self.module.model(batch, state, lengths)
         memory.next_state |= dict(zip(self.initial_state(), state))
         result = {"dist_inputs": self.tempered(logits)}
@@ -112,11 +115,17 @@ class OldActorCritic(OldStackNetwork):
             result["value"] = self.module.model.value_function()
         return result
 
+    def _clipped(self, reward: torch.Tensor) -> torch.Tensor:
+        limit = self.settings.get("clip_rewards")
+        if limit is True:
+            return reward.sign()
+        return reward.clamp(-limit, limit) if limit else reward
+
 
 class OldDQN(OldStackNetwork):
-    names = ("DQNTorchPolicy",)
+    rllib_names = ("DQNTorchPolicy",)
 
-    def build(self) -> Any:
+    def build(self) -> torch.nn.Module:
         from ray.rllib.algorithms.dqn.dqn_torch_model import DQNTorchModel
 
         settings = self.settings
@@ -134,7 +143,7 @@ class OldDQN(OldStackNetwork):
             **{key: settings[key] for key in ("dueling", "num_atoms", "v_min", "v_max")},
         )
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         from ray.rllib.algorithms.dqn.dqn_torch_policy import compute_q_values
 
         q = compute_q_values(SimpleNamespace(config=self.settings), self.module.model, {"obs": obs})[0]
@@ -142,9 +151,9 @@ class OldDQN(OldStackNetwork):
 
 
 class OldSAC(OldStackNetwork):
-    names = ("SACTorchPolicy", "CQLTorchPolicy")
+    rllib_names = ("SACTorchPolicy", "CQLTorchPolicy")
 
-    def build(self) -> Any:
+    def build(self) -> torch.nn.Module:
         from ray.rllib.algorithms.sac.sac_torch_model import SACTorchModel
 
         settings = self.settings
@@ -160,6 +169,6 @@ class OldSAC(OldStackNetwork):
             **{key: {**self.config, **settings[key]} for key in ("policy_model_config", "q_model_config")},
         )
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         features, _ = self.module.model({"obs": obs}, [], None)
         return {"dist_inputs": self.tempered(self.module.model.get_action_model_outputs(features)[0])}

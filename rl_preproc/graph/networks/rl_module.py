@@ -31,7 +31,7 @@ class RLModuleNetwork(Network):
         state = tree.flatten_with_path(self.module.get_initial_state())
         return {_key(path): np.asarray(value, np.float32) for path, value in state}
 
-    def batch(self, obs: Any, memory: Memory, owner: Any, path: tuple[str, ...] = ()) -> dict[str, Any]:
+    def batch(self, obs: object, memory: Memory, owner: Any, path: tuple[str, ...] = ()) -> dict[str, Any]:
         """The input for `owner`, a module or an encoder whose state lies at `path`."""
         batch = {"obs": obs, **memory.extra_columns}
         if not self.module.is_stateful():
@@ -46,7 +46,9 @@ class RLModuleNetwork(Network):
         memory.next_state |= {_key(path + at): x for at, x in tree.flatten_with_path(result.pop("state_out", {}))}
         return tree.map_structure(lambda x: x.squeeze(_new_axis(memory)), result)
 
-    def encode(self, encoder: Any, obs: Any, memory: Memory, path: tuple[str, ...] = ()) -> torch.Tensor:
+    def encode(
+        self, encoder: torch.nn.Module, obs: torch.Tensor, memory: Memory, path: tuple[str, ...] = ()
+    ) -> torch.Tensor:
         return self.unbatch(encoder(self.batch(obs.float(), memory, encoder, path)), memory, path)["encoder_out"]
 
 
@@ -55,7 +57,7 @@ def _new_axis(memory: Memory) -> int:
     return 0 if memory.along_time else 1
 
 
-def _key(path: tuple[Any, ...]) -> str:
+def _key(path: tuple[str | int, ...]) -> str:
     return ".".join(map(str, ("module", *path)))
 
 

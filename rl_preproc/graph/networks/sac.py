@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from gymnasium.spaces import Box
@@ -11,13 +11,17 @@ from rl_preproc.checkpoints.description import Description
 from rl_preproc.graph.distributions import Distribution, SquashedGaussian
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
+
+
+def _critic_layout(weight_names: Collection[str]) -> set[str]:
+    return {name.split(".")[1] for name in weight_names if name.startswith("qf_encoder.")}
 
 
 class SAC(RLModuleNetwork):
     """SAC and CQL."""
 
-    names: ClassVar[tuple[str, ...]] = (
+    rllib_names: ClassVar[tuple[str, ...]] = (
         "DefaultSACTorchRLModule",
         "SACTorchRLModule",
         "DefaultCQLTorchRLModule",
@@ -30,16 +34,17 @@ class SAC(RLModuleNetwork):
         self.continuous = isinstance(policy.action_space, Box)
         self.build(self.module_class, policy)
         # The critic's layout has changed between Ray versions; the installed one can rebuild only its own.
-        layouts = [{name.split(".")[1] for name in state if name.startswith("qf_encoder.")}
-                   for state in (policy.weights, self.module.state_dict())]  # fmt: skip
-        has_critic = bool(layouts[0] & layouts[1])
-        if layouts[1] and not has_critic:
+        installed_layout = _critic_layout(self.module.state_dict())
+        has_critic = bool(installed_layout & _critic_layout(policy.weights))
+        if installed_layout and not has_critic:
             self.build(self.module_class, policy, inference_only=True)
         load_weights(self.module, policy.weights, unused=("target_",) if has_critic else ("target_", "qf", "vf"))
         self.distribution = Distribution(policy.action_space, SquashedGaussian)
-        self.offers = {"dist_inputs", "embedding"} | ({"q_values", "q_logged"} if has_critic else set())
+        self.offers = {"dist_inputs", "embedding"}
+        if has_critic:
+            self.offers |= {"q_values", "q_logged"}
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         embedding = self.encode(self.module.pi_encoder, obs, memory)
         result = {"embedding": embedding, "dist_inputs": self.module.pi(embedding)}
         if "q_values" in wanted:

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 
@@ -10,13 +9,13 @@ from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.distributions import Distribution, SquashedGaussian
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 
 
 class TQC(RLModuleNetwork):
     """SAC's actor, with critics that give quantiles."""
 
-    names = ("DefaultTQCTorchRLModule",)
+    rllib_names = ("DefaultTQCTorchRLModule",)
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
@@ -27,9 +26,11 @@ class TQC(RLModuleNetwork):
         self.build(DefaultTQCTorchRLModule, policy)
         load_weights(self.module, policy.weights, unused=("target_",))
         self.distribution = Distribution(policy.action_space, SquashedGaussian)
-        self.offers = {"dist_inputs", "embedding"} | (set() if self.module.inference_only else {"q_values", "q_logged"})
+        self.offers = {"dist_inputs", "embedding"}
+        if not self.module.inference_only:
+            self.offers |= {"q_values", "q_logged"}
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
+    def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         embedding = self.encode(self.module.pi_encoder, obs, memory)
         result = {"embedding": embedding, "dist_inputs": self.module.pi(embedding)}
         if "q_values" in wanted:

@@ -13,16 +13,17 @@ from rl_preproc.graph.discovery import USER_CODE
 from rl_preproc.graph.distributions import Distribution, Gaussian, SquashedGaussian, UserDistribution
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 from rl_preproc.spaces import unnest
 
 _BOX = {"TorchDiagGaussian": Gaussian, "TorchSquashedGaussian": SquashedGaussian}
+_OUTPUTS = {"action_dist_inputs": "dist_inputs", "embeddings": "embedding", "qf_preds": "q_values"}
 
 
 class UserModule(RLModuleNetwork):
     """A user's own RLModule or catalog, called only through RLlib's public methods."""
 
-    names = (USER_CODE,)
+    rllib_names = (USER_CODE,)
 
     def __init__(self, policy: Description) -> None:
         super().__init__(policy)
@@ -35,16 +36,18 @@ class UserModule(RLModuleNetwork):
         load_weights(self.module, policy.weights)
         has_critic = isinstance(self.module, ValueFunctionAPI) and not policy.network.settings["inference_only"]
         # The first run shows which of the others the module really returns.
-        self.offers = {"dist_inputs", "embedding", "q_values"} | ({"value"} if has_critic else set())
+        self.offers = {"dist_inputs", "embedding", "q_values"}
+        if has_critic:
+            self.offers.add("value")
 
-    def _distribution(self, greedy_inputs: torch.Tensor, batch: dict[str, Any]) -> Distribution | UserDistribution:
+    def _distribution(self, greedy_inputs: torch.Tensor, batch: TensorsByName) -> Distribution | UserDistribution:
         cls = self.module.get_inference_action_dist_cls()
         is_rllibs = cls.__module__.startswith("ray.") and cls.__name__ in (*_BOX, "TorchCategorical")
         if is_rllibs and self._explores_with(cls, greedy_inputs, batch):
             return Distribution(self.action_space, _BOX.get(cls.__name__, Gaussian))
         return UserDistribution(self.action_space, cls)
 
-    def _explores_with(self, cls: type, greedy_inputs: torch.Tensor, batch: dict[str, Any]) -> bool:
+    def _explores_with(self, cls: type, greedy_inputs: torch.Tensor, batch: TensorsByName) -> bool:
         """Whether RLlib's samples came from the distribution whose mode is the greedy action."""
         try:
             with torch.random.fork_rng(devices=[]):
@@ -55,14 +58,13 @@ class UserModule(RLModuleNetwork):
         inputs = saw.get("action_dist_inputs")
         return exploring is cls and inputs is not None and torch.allclose(inputs, greedy_inputs, atol=1e-6)
 
-    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> Tensors:
-        def batch() -> dict[str, Any]:  # A new one for each call, since modules take theirs apart.
+    def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> TensorsByName:
+        def batch() -> TensorsByName:  # A new one for each call, since modules take theirs apart.
             narrowed = tree.map_structure(lambda x: x.float() if x.is_floating_point() else x, obs)
             return self.batch(narrowed, memory, self.module)
 
         saw = self.module.forward_inference(batch())
-        names = {"action_dist_inputs": "dist_inputs", "embeddings": "embedding", "qf_preds": "q_values"}
-        kept = {names.get(key, key): saw[key] for key in (*names, "actions", "state_out") if key in saw}
+        kept = {_OUTPUTS.get(key, key): saw[key] for key in (*_OUTPUTS, "actions", "state_out") if key in saw}
         if "value" in wanted and "value" in self.offers:
             kept["value"] = self.module.compute_values(batch())
         result = self.unbatch(kept, memory)

@@ -5,7 +5,7 @@ from gymnasium.spaces import Dict, Space
 
 from rl_preproc.checkpoints.description import Description, Part
 from rl_preproc.errors import UnsupportedError
-from rl_preproc.graph.parts import Memory, Tensors, flatten
+from rl_preproc.graph.parts import Memory, TensorsByName, flatten
 from rl_preproc.graph.steps import Step
 from rl_preproc.spaces import flat_width, format_space, leaves, unbounded
 
@@ -13,7 +13,7 @@ from rl_preproc.spaces import flat_width, format_space, leaves, unbounded
 class Flatten(Step):
     """One float32 vector a row, with discrete parts one-hot."""
 
-    names = ("FlattenObservations",)
+    rllib_names = ("FlattenObservations",)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)
@@ -24,5 +24,5 @@ class Flatten(Step):
                 raise UnsupportedError(f"RLlib cannot flatten {format_space(leaf.space)}, which starts above 0.")
         self.output_space = unbounded((flat_width(self.space),))
 
-    def forward(self, obs: Tensors, memory: Memory) -> Tensors:
+    def forward(self, obs: TensorsByName, memory: Memory) -> TensorsByName:
         return {"obs": flatten(self.space, "obs", obs)}

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints.description import Description, Part
+from rl_preproc.checkpoints.description import MEAN_STD_FILTER, Description, Part
 from rl_preproc.errors import CheckpointError
-from rl_preproc.graph.parts import Memory, Tensors, torch_dtype
+from rl_preproc.graph.parts import Memory, TensorsByName, torch_dtype
 from rl_preproc.graph.steps import Step
 from rl_preproc.spaces import categories, leaves
 
@@ -14,7 +14,7 @@ from rl_preproc.spaces import categories, leaves
 class MeanStd(Step):
     """Standardises every leaf that is not discrete, with the saved statistics."""
 
-    names = ("MeanStdFilter",)
+    rllib_names = (MEAN_STD_FILTER,)
     wants_float64 = True
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
@@ -35,7 +35,7 @@ class MeanStd(Step):
             self.scalers.append(_Scaler(mean * settings["demean"], scale, settings["clip"], leaf.space.dtype))
             self.scaled.append(leaf.name)
 
-    def forward(self, obs: Tensors, memory: Memory) -> Tensors:
+    def forward(self, obs: TensorsByName, memory: Memory) -> TensorsByName:
         return obs | {name: scaler(obs[name]) for name, scaler in zip(self.scaled, self.scalers)}
 
 

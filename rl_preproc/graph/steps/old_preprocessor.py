@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from gymnasium.spaces import Dict, Space, Tuple
 
-from rl_preproc.checkpoints.description import Description, Part
+from rl_preproc.checkpoints.description import OLD_PREPROCESSOR, Description, Part
 from rl_preproc.errors import UnsupportedError
-from rl_preproc.graph.parts import Memory, Tensors, flatten_leaf
+from rl_preproc.graph.parts import Memory, TensorsByName, flatten_leaf
 from rl_preproc.graph.steps import Step
 from rl_preproc.spaces import categories, children, order_is_open
 
@@ -15,18 +15,18 @@ from rl_preproc.spaces import categories, children, order_is_open
 class OldPreprocessor(Step):
     """The old stack's flattening, which has its own key order and honours `start`."""
 
-    names = ("ObsPreprocessor",)
+    rllib_names = (OLD_PREPROCESSOR,)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)
         self.output_space = policy.network_space
         self.sorts = part.settings.get("dict_order") != "space"
 
-    def forward(self, obs: Tensors, memory: Memory) -> Tensors:
+    def forward(self, obs: TensorsByName, memory: Memory) -> TensorsByName:
         return {"obs": _flatten(self.space, "obs", obs, self.sorts).reshape(-1, *self.output_space.shape or ())}
 
 
-def _flatten(space: Any, name: str, obs: Tensors, sorts: bool) -> torch.Tensor:
+def _flatten(space: Any, name: str, obs: TensorsByName, sorts: bool) -> torch.Tensor:
     if isinstance(space, Dict | Tuple):
         # RLlib pairs a plain dict's values, sorted by key, with the parts in the space's own order. Where
         # those do not match up, the env must have given an OrderedDict in that order.

@@ -6,7 +6,7 @@ from gymnasium.spaces import Dict, Space
 
 from rl_preproc.checkpoints import limits
 from rl_preproc.checkpoints.description import Description, Part
-from rl_preproc.graph.parts import Memory, Tensors, flatten
+from rl_preproc.graph.parts import Memory, TensorsByName, flatten
 from rl_preproc.graph.steps import Step
 from rl_preproc.spaces import Arrays, flat_width, unbounded
 
@@ -14,7 +14,7 @@ from rl_preproc.spaces import Arrays, flat_width, unbounded
 class PreviousActionsAndRewards(Step):
     """Puts the observation in a Dict beside the last actions and rewards, oldest first."""
 
-    names = ("PrevActionsPrevRewards",)
+    rllib_names = ("PrevActionsPrevRewards",)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)
@@ -30,7 +30,7 @@ class PreviousActionsAndRewards(Step):
     def initial_state(self) -> Arrays:
         return {f"{self.key}.{name}": np.zeros(width, np.float32) for name, width in self.widths.items()}
 
-    def forward(self, obs: Tensors, memory: Memory) -> Tensors:
+    def forward(self, obs: TensorsByName, memory: Memory) -> TensorsByName:
         result = {name.replace("obs", "obs._orig_obs", 1): value for name, value in obs.items()}
         for name in self.widths:
             if name == "prev_n_actions":

@@ -11,7 +11,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from rl_preproc.checkpoints.description import Description, Part
 from rl_preproc.errors import InputError, UnsupportedError
 from rl_preproc.graph.discovery import USER_CODE
-from rl_preproc.graph.parts import Memory, Tensors
+from rl_preproc.graph.parts import Memory, TensorsByName
 from rl_preproc.graph.steps import Step
 from rl_preproc.graph.user_connectors import NeedsHistory, OneStepEpisode, UserConnector, from_rows, stack, to_rows
 from rl_preproc.spaces import Arrays, examples, leaves, nest
@@ -33,7 +33,7 @@ class _Episode(SingleAgentEpisode):
 class UserStep(Step):
     """A user's env-to-module connector. A short trial run tells whether it needs the episode's past."""
 
-    names = (USER_CODE,)
+    rllib_names = (USER_CODE,)
 
     def __init__(self, part: Part, space: Space, policy: Description) -> None:
         super().__init__(part, space, policy)
@@ -42,28 +42,27 @@ class UserStep(Step):
         self.has_memory, self.in_batch = False, part.settings["in_batch"]
         self.reads = set(_LOGGED)
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: torch.nn.Module) -> None:
         self.user.module = module
         try:
             first, _ = self._trial()
         except NeedsHistory:
             self.has_memory = True
             first, self.reads = self._trial()
-            self.needs_prev_action, self.needs_prev_reward = (name in self.reads for name in _LOGGED)
+            self.needs_prev_action = "actions" in self.reads
+            self.needs_prev_reward = "rewards" in self.reads
         if not all(map(torch.equal, tree.flatten(first), tree.flatten(self._trial()[0]))):
             raise UnsupportedError(
                 f"{self.user.label} gave two answers for one input, so results would depend on the order of "
                 "rows. Pass a frozen subclass of it through `classes`."
             )
 
-    def _trial(self) -> tuple[list[Tensors], set[str]]:
+    def _trial(self) -> tuple[list[TensorsByName], set[str]]:
         rng, results, self.touched = np.random.default_rng(0), [], set[str]()
-        state: Tensors = {key: np.stack([value] * 2) for key, value in self.initial_state().items()}
+        state: TensorsByName = {key: np.stack([value] * 2) for key, value in self.initial_state().items()}
         for _ in range(4):
-            obs, action = (
-                tree.map_structure(torch.from_numpy, examples(space, name, 2, rng))
-                for space, name in ((self.space, "obs"), (self.action_space, "action"))
-            )
+            obs = tree.map_structure(torch.from_numpy, examples(self.space, "obs", 2, rng))
+            action = tree.map_structure(torch.from_numpy, examples(self.action_space, "action", 2, rng))
             memory = Memory(state, prev_action=action, prev_reward=torch.ones(2))
             results.append(self.forward(obs, memory))
             state = memory.next_state
@@ -72,7 +71,7 @@ class UserStep(Step):
     def initial_state(self) -> Arrays:
         return {self.key: np.array(None), f"{self.key}.t": np.array(0)} if self.has_memory else {}
 
-    def forward(self, obs: Tensors, memory: Memory) -> Tensors:
+    def forward(self, obs: TensorsByName, memory: Memory) -> TensorsByName:
         device = next(iter(obs.values())).device
         newest = to_rows(self.space, "obs", obs)
         if self.has_memory:
@@ -91,7 +90,7 @@ class UserStep(Step):
         memory.extra_columns |= {name: stack(items, device) for name, items in columns.items()}
         return from_rows(self.output_space, "obs", result, device)
 
-    def _advance(self, newest: list[Any], memory: Memory) -> Any:
+    def _advance(self, newest: list[object], memory: Memory) -> list[SingleAgentEpisode]:
         episodes, steps = memory.state[self.key].copy(), memory.state[f"{self.key}.t"]
         blank = {leaf.name: np.zeros(leaf.space.shape) for leaf in leaves(self.action_space, "action")}
         actions = [nest(self.action_space, "action", blank)] * len(newest)
@@ -109,7 +108,7 @@ class UserStep(Step):
         memory.next_state |= {self.key: episodes, f"{self.key}.t": steps + 1}
         return list(episodes)
 
-    def remember(self, obs: Tensors, memory: Memory, space: Space) -> None:
+    def remember(self, obs: TensorsByName, memory: Memory, space: Space) -> None:
         if self.has_memory and not self.must_be_last:
             for episode, value in zip(memory.next_state[self.key], to_rows(space, "obs", obs)):
                 episode.set_observations(at_indices=-1, new_data=value)
