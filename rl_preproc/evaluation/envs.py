@@ -21,7 +21,7 @@ EnvFactory = Callable[[], gym.Env]
 EnvSource = str | EnvFactory | None  # None stands for the env that the checkpoint names.
 
 
-def factory(env: EnvSource, agents: Agents, **options: str) -> EnvFactory:
+def factory(env: EnvSource, agents: Agents, **options: Any) -> EnvFactory:
     config: Settings = {}
     if env is None:
         env, config = _trained_on(agents)
