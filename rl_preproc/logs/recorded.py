@@ -26,8 +26,7 @@ def fit_stage(stage: Stage, policies: Iterable[Policy], sources: list[Source], r
 
 def _require_raw_observations(policies: Iterable[Policy], sources: list[Source]) -> None:
     recording = next(filter(_is_recording, sources), None)
-    steps = [part for policy in policies for part in policy.description.observation_steps]
-    changing = [part.name for part in steps if part.code or part.name == "MeanStdFilter"]
+    changing = [name for policy in policies for name in policy.description.steps_that_change_recordings]
     if recording and changing:
         raise InputError(
             f"{recording.file} is an RLlib recording. RLlib records observations after its connectors, so this "
