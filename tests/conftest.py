@@ -1,4 +1,6 @@
 import atexit
+import functools
+import gc
 import os
 import shutil
 import site
@@ -11,6 +13,7 @@ _home = tempfile.mkdtemp(prefix="rlp")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 Path(_home, "ray_bootstrap_config.yaml").write_text("{}")
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of several hundred processes compiles the package again.
 os.environ.update(
     PYTHONUSERBASE=site.getuserbase(),
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
@@ -22,6 +25,8 @@ os.environ.update(
     RAY_DATA_DISABLE_PROGRESS_BARS="1",
     RAY_DATA_PARQUET_FOOTER_NUM_ACTORS="1",  # Eight take ten seconds to start for each read.
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
+    RAY_idle_worker_killing_time_threshold_ms="60000",  # A new worker takes a second to import Ray Data.
+    OMP_WAIT_POLICY="PASSIVE",  # Or torch's idle threads spin on the other pytest worker's core.
     ORT_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
     SDL_VIDEODRIVER="dummy",
@@ -33,11 +38,48 @@ if Path("/sys/class/net/lo").exists():
 import pytest
 import ray
 import recipes
+import torch
 from hypothesis import settings
+from recipe_cache import copy_case
 from rllib_oracle import record
 
+torch.set_num_threads(1)  # The networks are tiny.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def _turn(test):
+    """Tests that start their own Ray go first, then those that share one, and the quick rest fill the end."""
+    slow = bool(test.get_closest_marker("slow"))
+    if "ray2" in test.fixturenames:
+        return 1, not slow
+    if slow or "start_ray" in test.fixturenames:
+        return 0, not slow
+    return 2, True
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=_turn)
+    gc.freeze()  # Or each full collection walks all of torch and RLlib.
+
+
+def pytest_sessionfinish():
+    ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _no_ray_unless_asked(request):
+    """The product uses a Ray that happens to run, so a test would otherwise depend on the one before it."""
+    if "start_ray" in request.fixturenames:
+        yield
+        return
+    if ray.is_initialized():
+        ray.shutdown()
+    yield
+    if ray.is_initialized():
+        ray.shutdown()
+        pytest.fail("This test left a Ray running. Ask for the fixture ray2 or start_ray.")
 
 
 @pytest.fixture
@@ -60,20 +102,12 @@ def ray2(start_ray):
 
 
 @pytest.fixture(scope="session")
-def _cases():
-    yield {}
-    ray.shutdown()
+def case(tmp_path_factory):
+    """Gives the checkpoint that a recipe makes, with what RLlib's own runner did with it."""
+    return functools.cache(lambda name: copy_case(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture
-def case(_cases, start_ray, tmp_path_factory):
-    """Gives the checkpoint that a recipe makes, with what RLlib's own runner did with it."""
-
-    def get(name):
-        if name not in _cases:
-            if not ray.is_initialized():
-                start_ray()
-            _cases[name] = record(recipes.RECIPES[name](), tmp_path_factory.mktemp(name))
-        return _cases[name]
-
-    return get
+def live_case(tmp_path_factory):
+    """Like `case`, but recorded now, so that RLlib's runner is there to ask."""
+    return lambda name: record(recipes.RECIPES[name](), tmp_path_factory.mktemp(name))

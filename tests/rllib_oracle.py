@@ -1,12 +1,14 @@
 """Save a checkpoint with RLlib, and note what RLlib's own runner does with it."""
 
+import contextlib
 import copy
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pytest
 import torch
 import toy_envs
 import tree
@@ -21,7 +23,13 @@ LOGGED = {"episode_column": "episode_id", "step_column": "t", "action_column": "
 class Case:
     path: str
     golden: pa.Table
-    runner: object = None
+    runner: object = None  # Only from the fixture `live_case`.
+
+
+def shared_files(pattern):
+    """Parameters for the reference files that match, or one that is skipped where there are none."""
+    absent = pytest.param(None, id="absent", marks=pytest.mark.skip(reason=f"needs {SHARED / pattern}"))
+    return [pytest.param(path, id=path.name) for path in sorted(SHARED.glob(pattern))] or [absent]
 
 
 def _shaken(weights):
@@ -42,10 +50,24 @@ def _cell(value):
     return np.asarray(value).tolist()
 
 
+@contextlib.contextmanager
+def _in_this_process():
+    """RLlib starts Ray only to share its config with remote runners and to open offline data. Neither is used."""
+    deterministic = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.deterministic
+    try:
+        with mock.patch("ray.put"), mock.patch("ray.data.read_parquet"):
+            yield
+    finally:  # RLlib's seeding turns these on for the whole process.
+        torch.use_deterministic_algorithms(deterministic[0])
+        torch.backends.cudnn.deterministic = deterministic[1]
+
+
+@_in_this_process()
 def record(config, folder):
+    toy_envs.restart()
+    config.debugging(log_sys_usage=False)  # Stopping its thread takes longer than all the rest.
     offline = type(config).__name__ in ("BCConfig", "MARWILConfig", "CQLConfig", "IQLConfig")
     if offline:
-        pq.write_table(pa.table({"obs": [[0.0]]}), folder / "unused.parquet")
         env = config.env(config.env_config)
         config.environment(observation_space=env.observation_space, action_space=env.action_space)
         config.offline_data(input_=str(folder / "unused.parquet"), dataset_num_iters_per_learner=1)

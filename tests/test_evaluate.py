@@ -10,7 +10,7 @@ import ray
 import recipes
 import spies
 from click.testing import CliRunner
-from commands import command, run
+from commands import command_process, run
 from PIL import Image
 from rllib_oracle import LOGGED, assert_matches
 from toy_envs import SpaceEnv, TeamEnv
@@ -25,13 +25,14 @@ def env_of(name):
 
 
 @pytest.mark.parametrize("name", ["filtered", "nested", "lstm", "lstm_previous", "frames", "team", "team_lstm"])
-def test_returns_equal_those_of_rllibs_runner_on_the_same_seeds(case, name):
-    runner, expected = case(name).runner, []
+def test_returns_equal_those_of_rllibs_runner_on_the_same_seeds(live_case, name):
+    found = live_case(name)
+    runner, expected = found.runner, []
     for seed in range(40, 46):
         runner._seed, runner._needs_initial_reset = seed, True
         (episode,) = runner.sample(num_episodes=1, explore=False)
         expected.append((episode.get_return(), len(episode)))
-    report = evaluate(case(name).path, env_of(name), episodes=6, seed=40, workers=0)
+    report = evaluate(found.path, env_of(name), episodes=6, seed=40, workers=0)
     np.testing.assert_allclose(np.c_[report.returns, report.lengths], expected, atol=1e-4)
 
 
@@ -123,12 +124,15 @@ def test_pictures_show_the_report_and_the_episode(case, tmp_path):
     assert report.lengths[0] / 2 < Image.open(tmp_path / "episode.gif").n_frames <= report.lengths[0] + 1
 
 
+@pytest.mark.slow
 def test_the_commands_evaluate_inspect_and_export(case, tmp_path):
     def invoke(*arguments):
         return CliRunner().invoke(main, list(map(str, arguments)))
 
     path = case("cartpole").path
-    printed = json.loads(command("evaluate", path, "--episodes", 5, "--seed", 3, "--workers", 2, "--json").stdout)
+    printed = json.loads(
+        command_process("evaluate", path, "--episodes", 5, "--seed", 3, "--workers", 2, "--json").stdout
+    )
     assert printed["returns"] == evaluate(path, "CartPole-v1", 5, 3, workers=0).returns.tolist()
     found = json.loads(invoke("inspect", case("lstm_previous").path, "--json").stdout)
     assert (found["algorithm"], found["ray_version"], found["needs_trust"]) == ("PPO", ray.__version__, False)
@@ -143,7 +147,7 @@ def test_the_commands_evaluate_inspect_and_export(case, tmp_path):
 def test_help_loads_nothing_heavy():
     program = "import sys, rl_preproc.cli; print({'numpy', 'ray', 'pyarrow'} & set(sys.modules))"
     assert run(sys.executable, "-c", program).stdout == "set()\n"
-    assert "--episode-column" in command("features", "--help").stdout
+    assert "--episode-column" in command_process("features", "--help").stdout
 
 
 def test_an_episode_keeps_what_the_env_later_overwrites(case):

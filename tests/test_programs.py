@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
-from commands import ROOT, script
+from commands import ROOT, example, script
 from spies import random_table
 
 from rl_preproc import Policy, PolicyPreprocessor, rank_checkpoints
@@ -33,12 +33,14 @@ def printed_metrics(output):
     return {name: float(value) for name, value in re.findall(r"(\w+) ([-\d.e]+)", output.splitlines()[-2])}
 
 
+@pytest.mark.slow
 def test_the_quickstart(tmp_path):
     done = script("examples/quickstart.py", cwd=tmp_path)
     assert float(re.search(r"Agreement with the policy: ([\d.]+)%", done.stdout)[1]) > 85
     assert len((done.stdout + done.stderr).splitlines()) <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "env"), [("PPO", "FrozenLake-v1"), ("SAC", "Pendulum-v1")])
 def test_training_resumes_from_the_saved_weights_and_iteration(joined, tmp_path, algorithm, env):
     options = ["--algorithm", algorithm, "--env", env, "--steps", 200]
@@ -55,15 +57,17 @@ def test_training_resumes_from_the_saved_weights_and_iteration(joined, tmp_path,
     if algorithm == "PPO":
         wider = script("trainers/train_policy.py", "--output", tmp_path, *options, code=2)
         assert "hidden is 16, not 64" in wider.stderr
-        assert f"from {best}" in script("examples/best_checkpoint.py", tmp_path).stdout
+        assert f"from {best}" in example("best_checkpoint.py", tmp_path)
 
 
+@pytest.mark.slow
 def test_distilling_needs_no_data_and_learns(case, joined, tmp_path):
     done = script("trainers/distill.py", case("cartpole").path, "--output", tmp_path, "--batch-size", 16, "--epochs", 3)
     assert printed_metrics(done.stdout)["valid_agreement"] > 0.9
     assert "policy_probs" in PolicyPreprocessor.load(done.stdout.splitlines()[-1]).get_output_columns()
 
 
+@pytest.mark.slow
 def test_supervised_training_survives_a_killed_worker_and_counts_every_row(case, joined, tmp_path):
     policy = Policy.from_checkpoint(case("ppo").path)
     for name, rows in (("train", 4000), ("valid", 501)):
@@ -116,9 +120,9 @@ def test_the_first_format_of_a_training_checkpoint_still_opens(monkeypatch):
     assert (saved["format_version"], saved["epoch"]) == (1, 1)
 
 
-def test_the_short_examples(case, joined, tmp_path):
+def test_the_short_examples(case, ray2, tmp_path):
     pq.write_table(case("lstm_previous").golden, tmp_path / "logs.parquet")
-    done = script("examples/lstm_on_logged_episodes.py", case("lstm_previous").path, tmp_path / "logs.parquet")
-    assert "in 100% of the rows" in done.stdout
-    assert re.search(r"widest_angle +0\.2", script("examples/evaluate_with_a_metric.py", case("cartpole").path).stdout)
-    assert "'mean_value'" in script("examples/policy_in_your_loop.py", case("cartpole").path).stdout
+    printed = example("lstm_on_logged_episodes.py", case("lstm_previous").path, tmp_path / "logs.parquet")
+    assert "in 100% of the rows" in printed
+    assert re.search(r"widest_angle +0\.2", example("evaluate_with_a_metric.py", case("cartpole").path))
+    assert "'mean_value'" in example("policy_in_your_loop.py", case("cartpole").path)

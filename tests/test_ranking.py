@@ -15,6 +15,8 @@ from rllib_oracle import SHARED
 
 from rl_preproc import CheckpointError, InputError, Policy, best_checkpoint, plot_learning_curves, rank_checkpoints
 
+pytestmark = pytest.mark.xdist_group("ranking")  # So that one pytest worker runs the grid.
+
 NAN = float("nan")
 # Checkpoints are saved at iterations 2, 4 and 6. Trial 1 ends best, and trial 0 peaks where none is saved.
 SCORES = {0: [0, 5, 99, 8, 0, 1], 1: [0, NAN, 0, 2, 0, 7]}

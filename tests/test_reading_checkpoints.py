@@ -100,8 +100,8 @@ def test_a_module_without_its_algorithm_does_not_guess_its_connectors(case, tmp_
     assert alone == whole
 
 
-def test_an_env_runners_module_offers_no_untrained_critic(case, tmp_path):
-    case("cartpole").runner.module.save_to_path(tmp_path)
+def test_an_env_runners_module_offers_no_untrained_critic(live_case, tmp_path):
+    live_case("cartpole").runner.module.save_to_path(tmp_path)
     assert "value" not in Policy.from_checkpoint(tmp_path).available_outputs
 
 

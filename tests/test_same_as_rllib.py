@@ -1,5 +1,6 @@
 """One contract for every policy: each interface gives what RLlib's own runner gave."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import ray
 import recipes
 import tree
 from gymnasium.spaces import Dict, Tuple
-from rllib_oracle import LOGGED, SHARED, Case, assert_matches, golden_outputs, numbers
+from rllib_oracle import LOGGED, SHARED, Case, assert_matches, golden_outputs, numbers, shared_files
 
 from rl_preproc import CheckpointError, Policy, PolicyPreprocessor
 from rl_preproc.runtime.onnx_runner import OnnxRunner
@@ -22,9 +23,27 @@ from rl_preproc.spaces import unnest
 STORED = {path.parent.name: path.parent for root in (SHARED / "checkpoints", Path(__file__).parent / "data")
           for path in sorted(root.glob("*/case.json"))}  # fmt: skip
 UNMERGED = STORED.pop("ppo_meanstd_unmerged", None)
-if sys.version_info[:2] != (3, 11):
-    STORED.pop("ppo_custom_main", None)  # It holds bytecode.
-NAMES = [*recipes.BUILT_IN, *recipes.TEAMS, *recipes.USER_CODE, *STORED]
+# Named here so that they show as skips where they are absent.
+REFERENCE = [
+    "appo_cartpole", "dqn_cartpole", "oldstack_ppo_lstm", "oldstack_ppo_lstm_prev", "oldstack_ppo_meanstd",
+    "ppo_cartpole", "ppo_clip_actions", "ppo_custom_main", "ppo_custom_module", "ppo_dict_action", "ppo_dict_obs",
+    "ppo_discrete_obs", "ppo_env_class", "ppo_framestack_cnn", "ppo_framestack_float", "ppo_lstm", "ppo_lstm_prev",
+    "ppo_meanstd", "ppo_meanstd_no_local", "ppo_meanstd_remote", "ppo_multi_agent", "ppo_multidiscrete",
+    "ppo_pendulum", "ppo_tuple_obs", "ray240_ppo_cartpole", "ray240_ppo_meanstd", "ray249_ppo_cartpole",
+    "ray28_ddpg_mountaincar", "ray28_ppo_cartpole", "sac_pendulum", "tune_experiment",
+]  # fmt: skip
+KEPT = sorted({*STORED, *REFERENCE})
+NAMES = [*recipes.BUILT_IN, *recipes.TEAMS, *recipes.USER_CODE, *KEPT]
+
+
+def each_policy(names):
+    """A policy's tests run one after the other on one pytest worker, so that it is loaded and compiled once."""
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names])
+
+
+@functools.lru_cache(maxsize=16)
+def load_policy(path, agent, trust_code):
+    return Policy.from_checkpoint(path, agent_id=agent, trust_code=trust_code)
 
 
 def needs_trust(name):
@@ -33,17 +52,22 @@ def needs_trust(name):
 
 @pytest.fixture
 def found(name, case, monkeypatch):
-    if name not in STORED:
+    if name in recipes.RECIPES:
         return case(name)
+    if name not in STORED:
+        pytest.skip("needs the reference checkpoints")
+    if name == "ppo_custom_main" and sys.version_info[:2] != (3, 11):
+        pytest.skip("holds the bytecode of Python 3.11")
     monkeypatch.syspath_prepend(STORED[name])
     folder = json.loads((STORED[name] / "case.json").read_text()).get("experiment_dir", "checkpoint")
     return Case(str(STORED[name] / folder), pq.read_table(STORED[name] / "golden.parquet"))
 
 
 def preprocessor(name, found):
-    routed = {"agent_column": "agent_id"} if "agent_id" in found.golden.column_names else {}
-    outputs = list(golden_outputs(found.golden))
-    return PolicyPreprocessor(found.path, outputs=outputs, trust_code=needs_trust(name), **LOGGED, **routed)
+    options = {"outputs": list(golden_outputs(found.golden)), **LOGGED}
+    if "agent_id" in found.golden.column_names:
+        return PolicyPreprocessor(found.path, agent_column="agent_id", trust_code=needs_trust(name), **options)
+    return PolicyPreprocessor(load_policy(found.path, None, needs_trust(name)), **options)
 
 
 def shuffled(table):
@@ -72,7 +96,7 @@ def step_by_step(found, load, step):
     return pa.Table.from_pylist(rows)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_policy(NAMES)
 def test_transform_batch_keeps_rows_and_matches(name, found):
     table = shuffled(found.golden)
     pre = preprocessor(name, found)
@@ -83,7 +107,7 @@ def test_transform_batch_keeps_rows_and_matches(name, found):
     assert all(compiled) or needs_trust(name)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_policy(NAMES)
 def test_predict_matches_step_by_step(name, found):
     def step(policy, row, before, state):
         logged = {"prev_reward": [before["reward"]]} if before and policy.has_memory else {}
@@ -91,12 +115,10 @@ def test_predict_matches_step_by_step(name, found):
         return result, result.pop("state", None)
 
     outputs = list(golden_outputs(found.golden))
-    assert_matches(
-        step_by_step(found, lambda agent: Policy.from_checkpoint(found.path, None, agent, needs_trust(name)), step)
-    )
+    assert_matches(step_by_step(found, lambda agent: load_policy(found.path, agent, needs_trust(name)), step))
 
 
-@pytest.mark.parametrize("name", ["nested", "lstm_previous", "old_lstm", "team_lstm", "user_history", *STORED])
+@pytest.mark.parametrize("name", ["nested", "lstm_previous", "old_lstm", "team_lstm", "user_history", *KEPT])
 def test_transform_matches_on_rows_shuffled_over_blocks(name, found, ray2):
     table = shuffled(found.golden)
     ds = ray.data.from_arrow([table.take(rows) for rows in np.array_split(np.arange(len(table)), 4)])
@@ -105,10 +127,10 @@ def test_transform_matches_on_rows_shuffled_over_blocks(name, found, ray2):
     assert_matches(result)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not needs_trust(name)])
+@each_policy(name for name in NAMES if not needs_trust(name))
 def test_a_saved_and_then_exported_policy_matches_in_onnxruntime(name, found, tmp_path):
     def load(agent):
-        original = Policy.from_checkpoint(found.path, agent_id=agent)
+        original = load_policy(found.path, agent, False)
         original.save(tmp_path / f"{agent}")
         policy = Policy.from_checkpoint(tmp_path / f"{agent}")
         assert policy.fingerprint == original.fingerprint
@@ -132,10 +154,10 @@ def test_a_saved_and_then_exported_policy_matches_in_onnxruntime(name, found, tm
     assert_matches(step_by_step(found, load, step))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_policy(NAMES)
 def test_every_offered_output_has_a_row_for_each_row(name, found):
     agent = found.golden["agent_id"][0].as_py() if "agent_id" in found.golden.column_names else None
-    policy = Policy.from_checkpoint(found.path, agent_id=agent, trust_code=needs_trust(name))
+    policy = load_policy(found.path, agent, needs_trust(name))
     row = found.golden.slice(0, 1).to_pylist()[0]
     obs, action = as_batch(row["obs"], policy.observation_space), as_batch(row["action"], policy.action_space)
     scored = {"action": action} if {"logp", "q_logged"} & set(policy.available_outputs) else {}
@@ -154,7 +176,7 @@ def test_a_filter_with_no_samples_is_refused_unless_accepted():
     assert_matches(pre.transform_batch(golden))
 
 
-@pytest.mark.parametrize("folder", sorted(SHARED.glob("public/checkpoints/*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", shared_files("public/checkpoints/*"))
 def test_public_checkpoints_act_within_their_spaces(folder):
     policy = Policy.from_checkpoint(folder)
     action = policy.predict(np.zeros((2, *policy.observation_space.shape)))["action"]

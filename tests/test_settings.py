@@ -147,10 +147,11 @@ def test_the_old_stacks_connectors_outrank_its_config(case, changed):
         Policy.from_checkpoint(folder)
 
 
-def test_soft_qs_temperature_shapes_the_distribution_and_not_the_q_values(case):
-    obs = np.float32(case("old_soft_q").golden["obs"].to_pylist())
-    action, _, theirs = case("old_soft_q").runner.get_policy().compute_actions(obs, explore=True)
-    policy = Policy.from_checkpoint(case("old_soft_q").path)
+def test_soft_qs_temperature_shapes_the_distribution_and_not_the_q_values(live_case):
+    recorded = live_case("old_soft_q")
+    obs = np.float32(recorded.golden["obs"].to_pylist())
+    action, _, theirs = recorded.runner.get_policy().compute_actions(obs, explore=True)
+    policy = Policy.from_checkpoint(recorded.path)
     found = policy.predict(obs, ["dist_inputs", "logp", "q_values"], action=action)
     np.testing.assert_allclose(found["logp"], theirs["action_logp"], atol=1e-5)
     np.testing.assert_allclose(found["dist_inputs"], theirs["action_dist_inputs"], atol=1e-5)

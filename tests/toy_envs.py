@@ -13,6 +13,13 @@ LOG = []
 _episode_ids = itertools.count()
 
 
+def restart():
+    """Forget earlier episodes, so that a recording is the same whatever ran before it."""
+    global _episode_ids
+    LOG.clear()
+    _episode_ids = itertools.count()
+
+
 def _reward(action):
     return float(np.sin(1 + sum(np.sum(part) for part in tree.flatten(action))) * 2)
 
