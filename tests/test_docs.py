@@ -6,6 +6,7 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
+import ray
 from click.testing import CliRunner
 from commands import ROOT
 
@@ -31,6 +32,8 @@ def test_a_pages_code_runs(page, case, start_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "import ray" in page.read_text("utf-8") or "rollouts" in page.read_text("utf-8"):
         start_ray(2, namespace="docs")  # A new one, whose workers resolve relative paths here.
+    else:
+        ray.shutdown()
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         if language == "python":
             exec(code, {"__name__": "__main__"})

@@ -15,7 +15,7 @@ from rllib_oracle import SHARED
 
 from rl_preproc import CheckpointError, InputError, Policy, best_checkpoint, plot_learning_curves, rank_checkpoints
 
-pytestmark = pytest.mark.xdist_group("ranking")  # So that one pytest worker runs the grid.
+shares_grid = pytest.mark.xdist_group("grid")  # So that one pytest worker runs the grid.
 
 NAN = float("nan")
 # Checkpoints are saved at iterations 2, 4 and 6. Trial 1 ends best, and trial 0 peaks where none is saved.
@@ -61,6 +61,7 @@ def scores(run, **options):
     return [(one.score, one.iteration) for one in rank_checkpoints(run, METRIC, **options)]
 
 
+@shares_grid
 def test_checkpoints_are_ranked_by_their_own_iteration(grid, moved):
     for run in (grid, grid.experiment_path, moved, moved.as_uri()):
         assert scores(run) == [(8, 4), (7, 6), (5, 2), (2, 4), (1, 6)]
@@ -71,6 +72,7 @@ def test_checkpoints_are_ranked_by_their_own_iteration(grid, moved):
     assert Policy.from_checkpoint(best).fingerprint == Policy.from_checkpoint(best.path).fingerprint
 
 
+@shares_grid
 def test_a_pruned_and_interrupted_run_gives_what_is_whole(moved):
     first, second = sorted(moved.glob("PPO_*"))
     shutil.rmtree(first / "checkpoint_000000")
@@ -83,6 +85,7 @@ def test_a_pruned_and_interrupted_run_gives_what_is_whole(moved):
     assert scores(moved) == [(2, 4), (1, 6)]
 
 
+@shares_grid
 def test_an_iteration_that_ran_twice_gives_each_checkpoint_its_own_result(moved):
     trial = min(moved.glob("PPO_*"))
     shutil.copytree(trial / "checkpoint_000001", trial / "checkpoint_000003")
@@ -93,6 +96,7 @@ def test_an_iteration_that_ran_twice_gives_each_checkpoint_its_own_result(moved)
 
 
 @pytest.mark.parametrize("ahead", [-1, 0, 1])
+@shares_grid
 def test_a_name_that_a_callback_logged_does_not_outrank_the_checkpoints_counter(moved, ahead):
     expected = scores(moved)
     for log in moved.glob("*/result.json"):
@@ -103,6 +107,7 @@ def test_a_name_that_a_callback_logged_does_not_outrank_the_checkpoints_counter(
     assert scores(moved) == expected
 
 
+@shares_grid
 def test_what_cannot_be_ranked_says_why(moved, tmp_path):
     with pytest.raises(InputError, match="nearest keys are: mine/score"):
         best_checkpoint(moved, "score")
@@ -114,6 +119,7 @@ def test_what_cannot_be_ranked_says_why(moved, tmp_path):
         best_checkpoint(moved)
 
 
+@shares_grid
 def test_a_run_is_a_source_and_the_choice_is_said(moved, caplog, tmp_path):
     best = best_checkpoint(moved)
     assert Policy.from_checkpoint(moved).fingerprint == Policy.from_checkpoint(best).fingerprint
