@@ -8,10 +8,9 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow as pa
 from pyarrow import fs as pafs
@@ -24,6 +23,13 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
 _COLLAPSED_URI = re.compile(r"([a-z][a-z0-9+]+):[/\\](?![/\\])")
 # A parser takes the start of such a password for a port, and its end for the path.
 _UNESCAPED_PASSWORD = re.compile(r"(?!hdfs|viewfs)[^:]+://[^/@]*:\d*[/?#][^@=]*@")
+_OBJECT_STORE = re.compile(r"\b(s3|gcs|abfs)\b")  # Also inside the name of an fsspec filesystem.
+# Options that say where a store is and how to talk to it. Any other may be a secret.
+_HARMLESS_OPTION = re.compile(
+    r"(endpoint_override|scheme|region|location|project_id|retry_limit_seconds|force_virtual_addressing|allow_\w+"
+    r"|tls_(ca_file_path|ca_dir_path|verify_certificates)|(blob|dfs)_storage_authority|enable_tls|credential_kind"
+    r"|user|replication|buffer_size|default_block_size)=[^@]*"
+)
 
 
 @contextmanager
@@ -69,23 +75,65 @@ def _open_uri(uri: str) -> tuple[pafs.FileSystem, str]:
     )
 
 
+def _harmless_query(options: list[str]) -> str:
+    kept = "&".join(option for option in options if _HARMLESS_OPTION.fullmatch(unquote(option)))
+    return f"?{kept}" if kept else ""
+
+
+@dataclass(frozen=True)
+class _PublicUri:
+    """What turns a path on a filesystem back into the user's URI, without its secrets."""
+
+    origin: str  # As in s3://bucket.
+    origin_path: str  # The start of the filesystem's paths that the origin stands for.
+    query: str
+
+    @classmethod
+    def of(cls, uri: str, path: str) -> _PublicUri:
+        parts = urlsplit(uri)
+        user_info, _, host = parts.netloc.rpartition("@")
+        user = user_info.partition(":")[0]
+        # Azure's user is the account or the container.
+        if user and (parts.scheme.startswith("abfs") or user_info == "anonymous"):
+            host = f"{user}@{host}"
+        origin_path = path.removesuffix(unquote(parts.path).strip("/")).rstrip("/")
+        return cls(f"{parts.scheme}://{host}", origin_path, _harmless_query(parts.query.split("&")))
+
+    @classmethod
+    def of_filesystem(cls, fs: pafs.FileSystem) -> _PublicUri | None:
+        if fs.type_name not in ("s3", "gcs"):
+            return None
+        (settings,) = fs.__reduce__()[1]  # Arrow shows them nowhere else.
+        if not settings.get("endpoint_override"):
+            return None
+        options = [f"{key}={settings[key]}" for key in ("endpoint_override", "scheme", "region") if settings.get(key)]
+        return cls(f"{fs.type_name}:/", "", _harmless_query(options))
+
+    def to(self, path: str) -> str:
+        below = quote(path.removeprefix(self.origin_path).lstrip("/"), safe="/=,+")
+        return f"{self.origin}/{below}{self.query}"
+
+
 @dataclass(frozen=True)
 class Location:
     """A path on a pyarrow filesystem, with forward slashes on every platform."""
 
     fs: pafs.FileSystem
     path: str
+    uri: _PublicUri | None = None
 
     @classmethod
     def of(cls, source: object) -> Location:
         """Resolve a path, a URI, or an object with a `path` such as a Ray `Checkpoint`."""
+        source = getattr(source, "location", None) or source
         if isinstance(source, Location):
             return source
         if isinstance(source, os.PathLike) and not hasattr(source, "filesystem"):
             source = os.fspath(source)
         if isinstance(source, str) and "://" in source:
             fs, inner_path = _open_uri(source)
-            return cls(fs, inner_path.rstrip("/"))
+            inner_path = inner_path.rstrip("/")
+            return cls(fs, inner_path, None if "://" in inner_path else _PublicUri.of(source, inner_path))
         if isinstance(source, str):
             if collapsed := _COLLAPSED_URI.match(source):
                 raise InputError(
@@ -107,12 +155,22 @@ class Location:
     def on(cls, fs: pafs.FileSystem | None, path: str) -> Location:
         if fs is None or isinstance(fs, pafs.LocalFileSystem):
             return cls.of(path)
-        return cls(fs, path.removeprefix(f"{fs.type_name}://").rstrip("/"))
+        return cls(fs, path.removeprefix(f"{fs.type_name}://").rstrip("/"), _PublicUri.of_filesystem(fs))
+
+    def at(self, path: str) -> Location:
+        """Another path on the same filesystem."""
+        return replace(self, path=path)
 
     def __truediv__(self, name: str) -> Location:
-        return Location(self.fs, posixpath.join(self.path, name))
+        return self.at(posixpath.join(self.path, name))
 
     def __str__(self) -> str:
+        """A path or URI that leads here again, given credentials."""
+        return self.uri.to(self.path) if self.uri and not self.is_local else self.key
+
+    @property
+    def key(self) -> str:
+        """The name that manifests store, which is the same however the URI was written."""
         return self.path if self.is_local else f"{self.fs.type_name}://{self.path}"
 
     @property
@@ -121,15 +179,19 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        return Location(self.fs, posixpath.dirname(self.path))
+        return self.at(posixpath.dirname(self.path))
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, pafs.LocalFileSystem)
 
+    @property
+    def is_object_store(self) -> bool:
+        return bool(_OBJECT_STORE.search(self.fs.type_name))
+
     def holds(self, other: Location) -> bool:
         """Whether `other` is this location or lies below it, by whatever links."""
-        if self.is_local != other.is_local:
+        if self.fs.type_name != other.fs.type_name:
             return False
         if self.is_local:
             return Path(other.path).resolve().is_relative_to(Path(self.path).resolve())
@@ -172,36 +234,58 @@ class Location:
         return self
 
     @contextmanager
-    def replacing(self) -> Iterator[Any]:
-        """A stream to write to. A reader finds the old content or the new, and never a part."""
-        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
+    def replacing(self) -> Iterator[pa.NativeFile]:
+        """A stream to write to. A reader finds the old content or the new, and never a part.
+
+        On Azure the file is empty while it is uploaded, since Arrow creates it first.
+        """
+        writing = self._uploading if self.is_object_store else self._drafting
         try:
-            self.parent.mkdir()
-            try:
-                with hiding_secrets(), self.fs.open_output_stream(draft.path, compression=None) as stream:
-                    yield stream
-                draft.move_to(self)
-            finally:
-                draft.delete()
+            with hiding_secrets(), writing() as stream:
+                yield stream
         except OSError as error:
             raise OutputError(f"cannot write {self}: {error}. Mend that, and try again.") from error
+
+    @contextmanager
+    def _uploading(self) -> Iterator[pa.NativeFile]:
+        # Arrow cannot abort an upload: its stream publishes what it has, even after an exception.
+        content = pa.BufferOutputStream()
+        yield content
+        with self.fs.open_output_stream(self.path, compression=None) as stream:
+            stream.write(content.getvalue())
+
+    @contextmanager
+    def _drafting(self) -> Iterator[pa.NativeFile]:
+        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
+        self.fs.create_dir(self.parent.path, recursive=True)
+        try:
+            with self.fs.open_output_stream(draft.path, compression=None) as stream:
+                yield stream
+            draft.move_to(self)
+        finally:
+            draft.delete()
 
     def replace(self, content: bytes) -> None:
         with self.replacing() as stream:
             stream.write(content)
 
     @hiding_secrets()
-    def mkdir(self) -> None:
-        self.fs.create_dir(self.path, recursive=True)
+    def copy_to(self, target: Location) -> None:
+        self.fs.copy_file(self.path, target.path)
 
     @hiding_secrets()
     def move_to(self, target: Location) -> None:
-        self.fs.move(self.path, target.path)
+        try:
+            self.fs.move(self.path, target.path)
+        except NotImplementedError:
+            self.copy_to(target)
+            self.delete()
 
     @hiding_secrets()
     def delete(self) -> None:
         """Remove the file or the whole folder, if it is there."""
-        if self.is_dir():
+        kind = self.info().type
+        if kind == pafs.FileType.Directory:
             self.fs.delete_dir(self.path)
-        elif self.is_file():
+        elif kind == pafs.FileType.File:
             self.fs.delete_file(self.path)

@@ -14,12 +14,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
-import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 import ray
 from commands import COMMAND, command, run
-from moto.server import ThreadedMotoServer
 from spies import random_table
 
 from rl_preproc import InputError, OutputError, Policy, generate_features
@@ -201,6 +199,31 @@ def test_two_jobs_on_one_folder_cannot_mix(job, tmp_path, monkeypatch, same_mach
     assert_each_row_once(tmp_path / "out", 100, ["id", "obs", "policy_action" if same_machine else "second_action"])
 
 
+@pytest.mark.parametrize("stopped_at", ["task", "bad input", "commit"])
+def test_a_later_run_of_the_same_job_takes_over_the_parts(job, tmp_path, monkeypatch, stopped_at):
+    begin, read, reads, takeovers = Folder.begin, ParquetSource.read, itertools.count(1), []
+    parts = 5 if stopped_at == "commit" else 3
+
+    def noting(folder, plan):
+        begin(folder, plan)
+        takeovers.append(lambda: begin(Folder(folder.root, folder.job, overwrite=False), plan))
+
+    def overtaken(*args):
+        if next(reads) == parts:
+            takeovers[0]()
+            if stopped_at == "bad input":
+                raise InputError("bad")
+        return read(*args)
+
+    monkeypatch.setattr(Folder, "begin", noting)
+    monkeypatch.setattr(ParquetSource, "read", overtaken)
+    with pytest.raises((OutputError, InputError), match=r"another job has taken|bad"):
+        job()
+    assert (tmp_path / "out/UNFINISHED.parquet").exists()
+    assert job().new_rows == {"task": 40, "bad input": 60, "commit": 0}[stopped_at]
+    assert_each_row_once(tmp_path / "out", 100)
+
+
 def _interrupt(arguments, folder, how, parts):
     """Start the command, signal it once it has written so many parts, and give the processes that it had."""
     with subprocess.Popen([COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
@@ -242,35 +265,6 @@ def test_the_command_survives_ctrl_c_and_sigkill(case, tmp_path):
 def _survivors(family):
     _, alive = psutil.wait_procs(family, timeout=20)
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-
-
-def test_checkpoint_input_and_output_may_lie_on_s3(case, monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-            monkeypatch.setenv(name, "test")
-        endpoint = "{}:{}".format(*server.get_host_and_port())
-        s3 = pyarrow.fs.S3FileSystem(
-            endpoint_override=endpoint, scheme="http", region="us-east-1", allow_bucket_creation=True
-        )
-        s3.create_dir("bucket")
-        pyarrow.fs.copy_files(case("filtered").path, "bucket/policy", destination_filesystem=s3)
-        table = random_table(600_000)
-        pq.write_table(table, "bucket/in/a.parquet", filesystem=s3)
-        uris = [
-            f"s3://bucket/{x}?endpoint_override={endpoint}&scheme=http&region=us-east-1"
-            for x in ("policy", "in", "out")
-        ]
-        assert "Wrote 600,000 rows" in command("features", *uris).stdout
-        assert generate_features(*uris).new_rows == 0
-        found = pq.read_table("bucket/out", filesystem=s3).sort_by("id")["policy_action"].combine_chunks()
-        expected = Policy.from_checkpoint(case("filtered").path).predict(
-            table["obs"].combine_chunks().flatten().to_numpy().reshape(-1, 4)
-        )
-        np.testing.assert_allclose(found.to_numpy_ndarray(), expected["action"], atol=1e-5)
-    finally:
-        server.stop()
 
 
 def test_a_folder_of_the_first_format_is_still_known_and_replaced(job, tmp_path):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import difflib
 from dataclasses import dataclass, field
-from typing import Any
+
+from pyarrow.fs import FileSystem
 
 from rl_preproc.checkpoints.trials import Trial, read_trials, score_of
 from rl_preproc.defaults import METRIC
 from rl_preproc.errors import CheckpointError, InputError
+from rl_preproc.storage import Location
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,16 @@ class RankedCheckpoint:
     trial: str
     iteration: int
     metric: str
-    filesystem: Any = field(default=None, repr=False, compare=False)
+    filesystem: FileSystem | None = field(default=None, repr=False, compare=False)
+    location: Location | None = field(default=None, repr=False, compare=False)  # `path` has no credentials.
 
 
-def best_checkpoint(run: Any, metric: str = METRIC, mode: str = "max") -> RankedCheckpoint:
+def best_checkpoint(run: object, metric: str = METRIC, mode: str = "max") -> RankedCheckpoint:
     """The first of `rank_checkpoints`. `Policy.from_checkpoint` takes the result as it is."""
     return rank_checkpoints(run, metric, mode)[0]
 
 
-def rank_checkpoints(run: Any, metric: str = METRIC, mode: str = "max") -> list[RankedCheckpoint]:
+def rank_checkpoints(run: object, metric: str = METRIC, mode: str = "max") -> list[RankedCheckpoint]:
     """Every whole checkpoint that has a score, best first; of equals, the later first. No pickled code runs.
 
     Args:
@@ -40,14 +43,15 @@ def rank_checkpoints(run: Any, metric: str = METRIC, mode: str = "max") -> list[
         raise InputError(f"mode is {mode!r}; expected 'max' or 'min'.")
     trials = read_trials(run)
     ranked = [
-        RankedCheckpoint(str(folder), score, trial.name, iteration, metric, folder.fs)
+        RankedCheckpoint(str(folder), score, trial.name, iteration, metric, folder.fs, folder)
         for trial in trials
         for folder, iteration, result in trial.checkpoints
         if (score := score_of(result, metric)) is not None
     ]
     if not ranked:
         raise _why_none(trials, metric)
-    return sorted(ranked, key=lambda one: (one.score if mode == "min" else -one.score, -one.iteration))
+    sign = 1 if mode == "min" else -1
+    return sorted(ranked, key=lambda one: (sign * one.score, -one.iteration))
 
 
 def _why_none(trials: list[Trial], metric: str) -> Exception:

@@ -6,11 +6,11 @@ import hashlib
 import json
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import filelock
 import pyarrow as pa
@@ -24,14 +24,15 @@ from rl_preproc.storage import Location
 FORMAT_VERSION = 1
 _BARRIER_TEXT = b"This folder is not finished. Run the same rl-preproc command again to finish it.\n"
 STAGING = "_unfinished"
+_PLAN = "claim"  # In a job's staging folder: a hash of how its rows are cut into parts.
 
 
 class Job(pydantic.BaseModel):
     """All that decides a result."""
 
     policy_fingerprint: str | dict[str, str]
-    inputs: list[dict[str, Any]]
-    settings: dict[str, Any]
+    inputs: list[dict[str, str | int | None]]
+    settings: dict[str, object]
 
     @property
     def id(self) -> str:
@@ -50,33 +51,57 @@ class Manifest(Job):
 class Part:
     file: Location
     rows: int
+    size: int
+
+
+def _sizes(folder: Location) -> dict[str, int]:
+    """By name. One listing, where asking an object store for a missing file takes three requests."""
+    return {entry.base_name: entry.size for entry in folder.entries()}
 
 
 def _whole_part(file: Location) -> Part | None:
-    with file.open() as stream:
+    # Another run of the job may have moved it since it was listed.
+    with suppress(FileNotFoundError), file.open() as stream, suppress(pa.ArrowInvalid, OSError):
+        return Part(file, pq.read_metadata(stream).num_rows, stream.size())  # A garbled footer is an OSError.
+    return None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One run's right to write to the folder. It ends when a later run writes its own token to the file."""
+
+    file: Location
+    token: bytes
+
+    def is_held(self) -> bool:
         try:
-            return Part(file, pq.read_metadata(stream).num_rows)
-        except (pa.ArrowInvalid, OSError):  # A garbled footer is an OSError.
-            return None
+            return self.file.read() == self.token
+        except FileNotFoundError:
+            return False
+
+    def require(self) -> None:
+        if not self.is_held():
+            raise OutputError(
+                f"this run's claim is not in {self.file}. Either another job has taken the output folder, or the nodes "
+                "share no disk: on a cluster, input and output must be URIs or lie on a shared mount."
+            )
 
 
 class Folder:
     def __init__(self, root: Location, job: Job, overwrite: bool) -> None:
         self.root, self.job, self.overwrite, self.id = root, job, overwrite, job.id
         self.staging = root / STAGING / self.id
-        self.claim = self.staging / "claim"
-
-    def _names(self) -> dict[str, int]:
-        return {entry.base_name: entry.size for entry in self.root.entries()}
+        self.claim = Claim(self.staging / "owner", uuid.uuid4().hex.encode())
 
     def _manifest(self) -> Manifest | None:
         file = self.root / MANIFEST
-        if not file.is_file():
+        if not _sizes(self.root).get(MANIFEST):  # On Azure, an upload that was stopped leaves an empty file.
             return None
+        content = file.read()
         try:
-            if json.loads(file.read())["format_version"] > FORMAT_VERSION:
+            if json.loads(content)["format_version"] > FORMAT_VERSION:
                 raise OutputError(f"{self.root} was written by a later release. Upgrade rl-preproc.")
-            return Manifest.model_validate_json(file.read())
+            return Manifest.model_validate_json(content)
         except (ValueError, KeyError, TypeError) as error:
             raise OutputError(f"{file} is damaged or another program's. Choose another output folder.") from error
 
@@ -87,41 +112,48 @@ class Folder:
             value = self.job.settings.get(name)
             if manifest.settings.get(name) != value:
                 return f"different settings ({name} was {manifest.settings.get(name)!r}, and is now {value!r})"
-        if manifest.inputs != self.job.inputs:
-            old, new = ({file["path"]: file for file in job.inputs} for job in (manifest, self.job))
-            path = next(path for path in new | old if old.get(path) != new.get(path))
-            return f"different inputs ({path} is new, changed or gone)"
-        return None
+        old, new = ({file["path"]: file for file in job.inputs} for job in (manifest, self.job))
+        for path in new | old:
+            if old.get(path) != new.get(path):
+                return f"different inputs ({path} is new, changed or gone)"
+        return None if list(old) == list(new) else "the same inputs in another order"
 
     def _rivals(self) -> list[Location]:
-        return [job for job in (self.root / STAGING).folders() if job.name != self.id and (job / "claim").is_file()]
+        return [job for job in (self.root / STAGING).folders() if job.name != self.id and _PLAN in _sizes(job)]
+
+    def _foreign(self, manifest: Manifest | None) -> list[str]:
+        """The names here that no job wrote. Raises if Parquet files are among or below them."""
+        jobs = "|".join([self.id, *(re.escape(rival.name) for rival in self._rivals())])
+        own = {MANIFEST, BARRIER, STAGING, *(manifest.parts if manifest else ())}
+        foreign = {name for name in _sizes(self.root).keys() - own if not re.match(rf"\.|part-({jobs})-", name)}
+        for entry in self.root.entries(recursive=True):
+            path = entry.path.removeprefix(f"{self.root.path}/")
+            if path.split("/")[0] in foreign and path.lower().endswith((".parquet", ".pq")):
+                raise OutputError(
+                    f"{self.root} holds {path}, which this job did not write and readers would mix with its result. "
+                    "Move it away, or choose another folder."
+                )
+        return sorted(foreign)
 
     def finished(self) -> Manifest | None:
         """This job's result if it is here whole. Raises if the folder holds something that must stay."""
-        if self.root.is_file():
+        is_file = False
+        with suppress(OSError):  # Credentials for out/* may not ask about out itself.
+            is_file = self.root.is_file()
+        if is_file:
             raise OutputError(f"the output {self.root} is a file; pass a folder.")
-        manifest, names = self._manifest(), self._names()
+        manifest, names = self._manifest(), _sizes(self.root)
         different = manifest and self._difference(manifest)
         if manifest and not different and BARRIER not in names and manifest.parts.items() <= names.items():
             return manifest
-        jobs = "|".join([self.id, *(re.escape(rival.name) for rival in self._rivals())])
-        own = {MANIFEST, BARRIER, STAGING, *(manifest.parts if manifest else ())}
-        foreign = [
-            name for name in names if name not in own and name[0] != "." and not re.match(f"part-({jobs})-", name)
-        ]
-        paths = [entry.path[len(self.root.path) + 1 :] for entry in self.root.entries(recursive=True)]
-        if tables := [x for x in paths if x.split("/")[0] in foreign and x.lower().endswith((".parquet", ".pq"))]:
-            raise OutputError(
-                f"{self.root} holds {tables[0]}, which this job did not write and readers would mix with its result. "
-                "Move it away, or choose another folder."
-            )
+        foreign = self._foreign(manifest)
         if self.overwrite:
             return None
         if different:
             found = f"a result from {different}"
         elif self._rivals():
             found = "another job, running or unfinished, with a different policy, input or setting"
-        elif foreign and not manifest and not self.claim.is_file():
+        elif foreign and not manifest and _PLAN not in _sizes(self.staging):
             found = f"other files, such as {foreign[0]}"
         else:
             return None
@@ -133,7 +165,7 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep out other jobs on this machine. The system frees the lock when a process is killed."""
-        name = hashlib.sha256(str(self.root).encode()).hexdigest()[:16]
+        name = hashlib.sha256(self.root.key.encode()).hexdigest()[:16]
         try:
             with filelock.FileLock(Path(tempfile.gettempdir(), f"rl-preproc-{name}.lock"), timeout=0, mode=0o666):
                 yield
@@ -147,15 +179,18 @@ class Folder:
             ) from error
 
     def begin(self, plan: str) -> None:
-        """Claim the folder. Jobs on other machines see the claim, and a job that loses its own stops."""
+        """Claim the folder. An earlier run of this job, alive or not, loses its claim and leaves its parts."""
         digest = hashlib.sha256(plan.encode()).hexdigest().encode()
-        if self.claim.is_file() and self.claim.read() != digest:  # Another release cut the rows differently.
+        plan_file = self.staging / _PLAN
+        earlier = plan_file.read() if _PLAN in _sizes(self.staging) else None
+        if earlier not in (None, digest):  # Another release cut the rows differently.
             self._remove_parts(self.id)
             self.staging.delete()
-        self.root.mkdir()
         if self._manifest() is None:
             (self.root / BARRIER).replace(_BARRIER_TEXT)
-        self.claim.replace(digest)
+        if earlier != digest:
+            plan_file.replace(digest)
+        self.claim.file.replace(self.claim.token)
         if self.overwrite:
             for rival in self._rivals():
                 self._remove_parts(rival.name)
@@ -169,8 +204,8 @@ class Folder:
 
     def done(self, count: int) -> dict[int, Part]:
         """The parts that are whole, wherever they lie. A crash of the machine can leave one cut short."""
-        manifest, names = self._manifest(), self._names()
-        staged = {entry.base_name for entry in self.staging.entries()}
+        manifest, names = self._manifest(), _sizes(self.root)
+        staged = _sizes(self.staging)
         sizes = names | (manifest.parts if manifest else {})
         found = {}
         for index in range(count):
@@ -184,34 +219,41 @@ class Folder:
 
     def commit(self, manifest: Manifest, parts: dict[int, Part]) -> None:
         """Readers fail while the parts change over, and a rerun picks up wherever this stops."""
-        if not self.claim.is_file() or self._rivals():
+        self.claim.require()
+        if self._rivals():
             raise OutputError(f"another job has claimed {self.root}. Let one finish, or pass --overwrite.")
         (self.root / BARRIER).replace(_BARRIER_TEXT)
         if old := self._manifest():
-            for name in set(old.parts) & set(self._names()) - set(manifest.parts):
+            for name in (old.parts.keys() - manifest.parts.keys()) & _sizes(self.root).keys():
                 (self.root / name).delete()
             (self.root / MANIFEST).delete()
+        # An object store copies on its own side, and `tidy` then deletes all the staged parts in one request.
+        publish = Location.copy_to if self.root.is_object_store else Location.move_to
         for index, part in parts.items():
             if part.file != self.published(index):
-                part.file.move_to(self.published(index))
+                publish(part.file, self.published(index))
+        self.claim.require()  # Publishing can take minutes.
         (self.root / MANIFEST).replace(manifest.model_dump_json(indent=1).encode())
         (self.root / BARRIER).delete()
         self.tidy()
 
     def tidy(self) -> None:
-        if not self._rivals():
-            drafts = [name for name in self._names() if name.startswith((f".{MANIFEST}.", f".{BARRIER}."))]
-            for name in (*drafts, STAGING):
+        if self._rivals():
+            return
+        for name in _sizes(self.root):
+            if name == STAGING or name.startswith((f".{MANIFEST}.", f".{BARRIER}.")):
                 (self.root / name).delete()
 
     def abandon(self) -> None:
         """Drop the work of a job that cannot succeed as it is, so that the mended one finds a free folder."""
+        if not self.claim.is_held():  # The work is now a later run's.
+            return
         self.tidy()
-        if not any(name.startswith("part-") or name == STAGING for name in self._names()):
+        if not any(name.startswith("part-") or name == STAGING for name in _sizes(self.root)):
             (self.root / BARRIER).delete()
 
     def _remove_parts(self, job_id: str) -> None:
         manifest = self._manifest()
-        for name in self._names():
+        for name in _sizes(self.root):
             if name.startswith(f"part-{job_id}-") and not (manifest and name in manifest.parts):
                 (self.root / name).delete()
