@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import unquote
+
+from pyarrow.fs import FileInfo, FileType
 
 from rl_preproc.errors import InputError
 from rl_preproc.logs import listing
+from rl_preproc.logs.globs import Glob
 from rl_preproc.logs.readers import COMPRESSIONS, ReadOptions, Source, Stamp, naming_file
 from rl_preproc.logs.readers.csv_source import CsvSource
 from rl_preproc.logs.readers.json_lines import JsonSource
@@ -15,10 +19,13 @@ from rl_preproc.logs.readers.parquet import ParquetSource
 from rl_preproc.storage import Location
 from rl_preproc.tables.options import ColumnOptions
 
+_log = logging.getLogger("rl_preproc")
 _SOURCES: dict[str, type[Source]] = {"parquet": ParquetSource, "csv": CsvSource, "jsonl": JsonSource}
-_ENDINGS = {"parquet": "parquet", "pq": "parquet", "csv": "csv", "tsv": "csv"} | dict.fromkeys(
-    ("jsonl", "ndjson", "json"), "jsonl"
-)
+_ENDINGS = {
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("csv", "tsv"), "csv"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,52 +49,78 @@ def _format(name: str) -> str | None:
     return _ENDINGS.get(stem.rpartition(".")[2] if ending in COMPRESSIONS else ending)
 
 
-def find_files(root: Location, output: Location, wanted: str | None) -> list[InputFile]:
-    if wanted is not None and wanted not in _SOURCES:
-        raise InputError(f"format is {wanted!r}; expected one of {list(_SOURCES)}.")
-    if output.holds(root):
+def find_files(paths: object, format: str | None, output: Location | None = None) -> list[InputFile]:
+    """Each file once: in the order of `paths`, and by path within a folder or a glob.
+
+    Args:
+        paths: A file, folder, glob or URI, or a list or tuple of them.
+        format: The kind of file to read. By default the files' endings must agree on one.
+        output: A feature folder, whose files are no input.
+    """
+    if format is not None and format not in _SOURCES:
+        raise InputError(f"format is {format!r}; expected one of {list(_SOURCES)}.")
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    if not listed:
+        raise InputError("the list of inputs is empty; pass at least one file, folder, glob or URI.")
+    files: dict[str, InputFile] = {}
+    for path in listed:
+        for file in _files_of(Glob.of(path), format, output):
+            name = str(Path(file.location.path).resolve() if file.location.is_local else file.location)
+            if name not in files or len(file.partition) > len(files[name].partition):
+                files[name] = file
+    _require_one_format({file.format for file in files.values()}, "the list of inputs", "read each kind by itself")
+    return list(files.values())
+
+
+def _files_of(glob: Glob, wanted: str | None, output: Location | None) -> list[InputFile]:
+    root = glob.root
+    if output and output.holds(root):
         raise InputError(f"the input {root} lies in the output folder; choose an output folder of its own.")
-    if root.is_file():
-        entries = [(root.info(), wanted or _format(root.name), list[str]())]
-    elif root.is_dir():
-        listed = listing.list_files(root, output)
-        entries = [(entry, _format(entry.base_name), listing.parts(root, entry)[:-1]) for entry in listed]
+    info = root.info()
+    if info.is_file and not glob.pattern:
+        entries = [(info, wanted or _format(root.name))]
+    elif info.type == FileType.Directory:
+        entries = [(entry, _format(entry.base_name)) for entry in listing.list_files(glob, output)]
     else:
         raise InputError(f"{root} does not exist; pass a file or a folder of Parquet, CSV or JSON Lines.")
-    formats = {found for _, found, _ in entries if found}
-    if wanted is None and len(formats) > 1:
-        raise InputError(f"{root} holds {' and '.join(sorted(formats))} files; choose one kind with --format.")
-    # Skipping a file that may hold rows would lose them.
-    unknown = [entry for entry, found, _ in entries if not found]
+    formats = {found for _, found in entries if found}
+    if wanted is None:
+        _require_one_format(formats, str(glob), "choose one kind with --format")
+        _refuse_unknown([entry for entry, found in entries if not found], formats)
+    kind = wanted or next(iter(formats), "")
+    taken = kind if kind in formats else None  # With --format, files with no known ending count too.
+    chosen = [entry for entry, found in entries if found == taken]
+    if not chosen:
+        raise InputError(
+            f"{glob} {'matches' if glob.pattern else 'holds'} no {wanted or 'Parquet, CSV or JSON Lines'} files to "
+            "read. Names that start with _ or . do not count, nor do features that were made from this folder. Check "
+            "the path, and --format."
+        )
+    if skipped := [entry.base_name for entry, found in entries if found != taken]:
+        _log.warning("Skipping %d files that are not %s: %s", len(skipped), kind, skipped[:5])
+    files = []
+    for entry in chosen:
+        file, partition = root.at(entry.path), _partition(glob.names(entry.path)[:-1])
+        files.append(InputFile(file, kind, entry.size, entry.mtime_ns, Stamp.of(file, entry), partition))
+    return files
+
+
+def _require_one_format(formats: set[str], where: str, fix: str) -> None:
+    if len(formats) > 1:
+        raise InputError(f"{where} holds {' and '.join(sorted(formats))} files; {fix}.")
+
+
+def _refuse_unknown(unknown: list[FileInfo], formats: set[str]) -> None:
+    """Skipping a file that may hold rows would lose them."""
+    fix = "Convert it, or pass --format"
     if formats:
         unknown = [entry for entry in unknown if not listing.NO_ROWS.search(entry.base_name)]
-    if wanted is None and unknown:
-        fix = (
-            f"Convert or move it, or pass --format {min(formats)} to skip it"
-            if formats
-            else "Convert it, or pass --format"
-        )
+        fix = f"Convert or move it, or pass --format {min(formats)} to skip it"
+    if unknown:
         raise InputError(
             f"cannot tell the format of {unknown[0].path}. Expected .parquet, .csv, .tsv, .jsonl or .json, the "
             f"text ones also as {', '.join('.' + x for x in COMPRESSIONS)}. {fix}."
         )
-    kind = wanted or next(iter(formats), "")
-    taken = kind if kind in formats else None  # With --format, files with no known ending count too.
-    if not any(found == taken for _, found, _ in entries):
-        raise InputError(
-            f"{root} holds no {wanted or 'Parquet, CSV or JSON Lines'} files to read. Names that start with _ or . "
-            "do not count, nor do features that were made from this folder. Check the path, and --format."
-        )
-    if skipped := [entry.base_name for entry, found, _ in entries if found != taken]:
-        logging.getLogger("rl_preproc").warning(
-            "Skipping %d files that are not %s: %s", len(skipped), kind, skipped[:5]
-        )
-    files = []
-    for entry, found, folders in entries:
-        if found == taken:
-            file = Location(root.fs, entry.path)
-            files.append(InputFile(file, kind, entry.size, entry.mtime_ns, Stamp.of(file, entry), _partition(folders)))
-    return files
 
 
 def _partition(folders: list[str]) -> dict[str, str | None]:
