@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from typing import Any
 
 import pyarrow as pa
 
@@ -21,9 +20,10 @@ def common_schema(sources: list[Source]) -> pa.Schema:
     types: dict[str, tuple[pa.DataType, Source]] = {}
     seen: dict[str, list[pa.DataType]] = {}
     for source in sources:
-        if len(set(source.schema.names)) < len(source.schema):
+        names = set(source.schema.names)
+        if len(names) < len(source.schema):
             raise InputError(f"{source.file} has two columns of one name among {source.schema.names}; rename one.")
-        partition = [pa.field(key, pa.string()) for key in source.partition if key not in source.schema.names]
+        partition = [pa.field(key, pa.string()) for key in source.partition if key not in names]
         for field in (*map(_portable, source.schema), *partition):
             seen.setdefault(field.name, []).append(field.type)
             known, origin = types.setdefault(field.name, (field.type, source))
@@ -53,6 +53,8 @@ def _keep_integers_exact(sources: list[Source]) -> None:
 
 
 def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    if first == second:
+        return first
     pair = [pa.schema([("", kind)]) for kind in (first, second)]
     unified = pa.unify_schemas(pair, promote_options="permissive")[0].type
     if pa.types.is_floating(unified) and (pa.types.is_decimal(first) or pa.types.is_decimal(second)):
@@ -78,9 +80,9 @@ def _portable(field: pa.Field) -> pa.Field:
 
 
 def conformed(table: pa.Table, schema: pa.Schema, partition: dict[str, str | None]) -> pa.Table:
-    columns = []
+    columns, present = [], set(table.column_names)
     for field in schema:
-        if field.name in table.column_names:
+        if field.name in present:
             try:
                 columns.append(_cast(table[field.name], field.type))
             except pa.ArrowInvalid as error:
@@ -93,7 +95,7 @@ def conformed(table: pa.Table, schema: pa.Schema, partition: dict[str, str | Non
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def _cast(column: Any, kind: pa.DataType) -> Any:
+def _cast(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     if column.type == kind:
         return column
     if pa.types.is_null(kind) or pa.types.is_null(column.type):
@@ -103,13 +105,10 @@ def _cast(column: Any, kind: pa.DataType) -> Any:
     if isinstance(kind, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(kind, column.cast(kind.storage_type))
     if pa.types.is_struct(kind):
-        fields = (
-            conformed(pa.Table.from_struct_array(column), pa.schema(kind), {}).columns
-            if column.type.num_fields
-            else None
-        )
-        parts = (
-            [arrays.contiguous(x) for x in fields] if fields else [pa.nulls(len(column), part.type) for part in kind]
-        )
+        if column.type.num_fields:
+            fields = conformed(pa.Table.from_struct_array(column), pa.schema(kind), {})
+            parts = [arrays.contiguous(part) for part in fields.columns]
+        else:
+            parts = [pa.nulls(len(column), part.type) for part in kind]
         return pa.StructArray.from_arrays(parts, fields=list(kind), mask=column.is_null())
     return column.cast(kind)

@@ -65,7 +65,7 @@ class Stamp:
 
 
 class Source:
-    """One input file. Building it finds `schema`, `rows` and `size`, the bytes that it takes in memory."""
+    """One input file. Building it finds `schema`, `rows` and `size`, its bytes once decoded."""
 
     is_packed = False  # It is in one of the encodings that only RLlib writes.
     stamp: Stamp
@@ -76,7 +76,12 @@ class Source:
         self.partition: dict[str, str | None] = {}
         self.spans: dict[FieldPath, Span] = {}  # Of a text file's numbers, but for those that the policy reads.
         ids = (settings.episode_column, settings.agent_column)
-        self.numeric = [name for name in settings.inputs if name not in ids]
+        self.numeric = dict.fromkeys(name for name in settings.inputs if name not in ids)  # An ordered set.
+        self.inspect()
+
+    def inspect(self) -> None:
+        """Set `schema`, `rows` and `size`."""
+        raise NotImplementedError
 
     def retype(self, spans: dict[FieldPath, Span]) -> None:
         """Give each field of numbers the type that holds those of all files."""

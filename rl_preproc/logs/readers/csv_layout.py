@@ -21,10 +21,11 @@ class Layout:
 
 
 def find_layout(lines: list[str], needed: list[str], delimiter: str | None) -> Layout:
+    marks = [delimiter] if delimiter else _DELIMITERS
     candidates = [
         Layout(number, mark, _cells(line, mark))
         for number, line in enumerate(lines[:_TITLE_LINES], 1)
-        for mark in ([delimiter] if delimiter else _DELIMITERS)
+        for mark in marks
     ]
 
     # Where columns are numbered, a row of data can look like the header, which is then the first that fits.
@@ -35,7 +36,8 @@ def find_layout(lines: list[str], needed: list[str], delimiter: str | None) -> L
         return len(set(needed) & set(one.names)), 0 if numbered else len(words)
 
     best = max(candidates, key=fit)
-    if missing := [name for name in needed if name not in best.names]:
+    present = set(best.names)
+    if missing := [name for name in needed if name not in present]:
         raise InputError(
             f"no header has the column {missing[0]!r}; the likeliest, line {best.skip}, has {best.names[:40]}. Name "
             "the columns with --obs and its like, or set --delimiter or --encoding."

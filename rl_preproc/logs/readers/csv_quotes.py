@@ -39,7 +39,8 @@ class QuoteCheck:
 
     def __init__(self, layout: Layout, numeric: list[str], trust_pairs: bool) -> None:
         self._layout, self._trust_pairs = layout, trust_pairs
-        self._numeric = [layout.names.index(name) for name in numeric]
+        positions = {name: index for index, name in enumerate(layout.names)}
+        self._numeric = [positions[name] for name in numeric]
         mark = rf"\x{ord(layout.delimiter):02x}"
         # A quote that is not a cell's first character, such as an inch mark, is ordinary text.
         cell = rf'(?:{_OPEN_CELL}"[ \x1a]*|[^"{mark}\n][^{mark}\n]*|)'

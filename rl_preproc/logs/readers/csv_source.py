@@ -5,8 +5,8 @@ import io
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,47 +20,46 @@ from rl_preproc.logs.readers.numbers import Span, is_number
 
 
 class CsvSource(Source):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        settings = self.settings
+    def inspect(self) -> None:
         with io.TextIOWrapper(self.open(), self.options.encoding) as text:
             lines = [line.lstrip("\ufeff") for line in itertools.islice(text, 101)]
         if not any(line.strip() for line in lines):
             return
-        self._layout = find_layout(lines, settings.inputs, self.options.delimiter)
+        self._layout = find_layout(lines, self.settings.inputs, self.options.delimiter)
         self._names = [name or f"column_{i}" for i, name in enumerate(self._layout.names)]
-        if twice := [name for name in self._names if self._names.count(name) > 1]:
+        if twice := [name for name, count in Counter(self._names).items() if count > 1]:
             raise InputError(f"the header names two columns {twice[0]!r}; rename one.")
-        evidence = {name: self._evidence(name) for name in self._names}
-        last_row = self._survey(evidence) if len(lines) > self._layout.skip else None
-        needed = {name: evidence[name] for name in self.numeric}
+        inputs = set(self.settings.inputs)
+        profiles = {name: self._new_profile(name, name in inputs) for name in self._names}
+        last_row = self._survey(profiles) if len(lines) > self._layout.skip else None
+        needed = {name: profiles[name] for name in self.numeric}
         self._decimal = csv_values.decimal_mark(
-            needed, list(evidence.values()), self._layout.delimiter, self.options.decimal
+            needed, list(profiles.values()), self._layout.delimiter, self.options.decimal
         )
         if last_row is not None:
             self._refuse_totals(last_row)
         # A delimiter at the end of each line makes a column with no name and no values.
-        kept = [name for name, given in zip(self._names, self._layout.names) if given or not evidence[name].blank]
-        self.schema = pa.schema([(name, evidence[name].type(self._decimal)) for name in kept])
+        kept = [name for name, given in zip(self._names, self._layout.names) if given or not profiles[name].blank]
+        self.schema = pa.schema([(name, profiles[name].type(self._decimal)) for name in kept])
         for field in self.schema:
             if is_number(field.type) and field.name not in self.numeric:
-                self.spans[field.name,] = evidence[field.name].span | Span(has_floats=pa.types.is_floating(field.type))
+                self.spans[field.name,] = profiles[field.name].span | Span(has_floats=pa.types.is_floating(field.type))
 
-    def _evidence(self, name: str) -> csv_values.ColumnProfile:
+    def _new_profile(self, name: str, is_input: bool) -> csv_values.ColumnProfile:
         if name in self.numeric:
             return csv_values.ColumnProfile(passes_through=False, is_id=False)
-        is_id = name in self.settings.inputs or csv_values.is_id_name(name)
+        is_id = is_input or csv_values.is_id_name(name)
         return csv_values.ColumnProfile(passes_through=True, is_id=is_id)
 
-    def _survey(self, evidence: dict[str, csv_values.ColumnProfile]) -> pa.Table | None:
+    def _survey(self, profiles: dict[str, csv_values.ColumnProfile]) -> pa.Table | None:
         """Look at every row, and give the last."""
         if self.options.quoting != "none":
             with io.TextIOWrapper(self.open(), self.options.encoding) as text:
-                QuoteCheck(self._layout, self.numeric, trust_pairs=self.options.quoting == "strict").run(text)
+                QuoteCheck(self._layout, list(self.numeric), trust_pairs=self.options.quoting == "strict").run(text)
         last_row = None
         for table in self._text():
             self.rows, self.size = self.rows + len(table), self.size + table.nbytes
-            for name, column in evidence.items():
+            for name, column in profiles.items():
                 column.see(table[name])
             if len(table):
                 last_row = table.slice(len(table) - 1)
@@ -86,7 +85,7 @@ class CsvSource(Source):
     def _text(self) -> Iterator[pa.Table]:
         layout, ragged = self._layout, []
 
-        def on_ragged(row: Any) -> str:
+        def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
             if not row.text.strip(f" \t\x1a{layout.delimiter}"):
                 return "skip"
             ragged.append(row)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -37,13 +36,13 @@ def is_id_name(name: str) -> bool:
     return bool(words) and (words[-1].lower() in _ID_WORDS or words[0].lower() == "id")
 
 
-def cells(column: Any) -> Any:
+def cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """The text without padding, and null where it stands for no value."""
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.is_in(column, _MISSING), None, column)
 
 
-def _first(column: Any, pattern: str) -> str | None:
+def _first(column: pa.ChunkedArray, pattern: str) -> str | None:
     found = column.filter(pc.match_substring_regex(column, pattern))
     return found[0].as_py() if len(found) else None
 
@@ -61,7 +60,7 @@ class ColumnProfile:
         self.unsure: dict[str, str] = {}
         self.grouped: str | None = None
 
-    def see(self, text: Any) -> None:
+    def see(self, text: pa.ChunkedArray) -> None:
         self.blank = self.blank and not pc.any(pc.not_equal(text, "")).as_py()
         column = cells(text).drop_null()
         if not len(column):
@@ -96,7 +95,7 @@ class ColumnProfile:
         return bool(len(padded) and pc.any(pc.is_in(near, pc.unique(pc.ascii_rtrim(padded, "0")))).as_py())
 
     @staticmethod
-    def _all(column: Any, pattern: str) -> bool:
+    def _all(column: pa.ChunkedArray, pattern: str) -> bool:
         return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() for part in (column[:16], column))
 
     def type(self, decimal: str) -> pa.DataType:
@@ -149,10 +148,12 @@ def decimal_mark(
     return mark or "."
 
 
-def convert(text: Any, kind: pa.DataType, decimal: str) -> Any:
+def convert(text: pa.ChunkedArray, kind: pa.DataType, decimal: str) -> pa.ChunkedArray:
     if pa.types.is_null(kind):
         return pa.nulls(len(text))
     if pa.types.is_string(kind):
         return pc.if_else(pc.equal(text, ""), None, text)
     column = cells(text)
-    return (pc.replace_substring(column, ",", ".") if decimal == "," else column).cast(kind)
+    if decimal == ",":
+        column = pc.replace_substring(column, ",", ".")
+    return column.cast(kind)

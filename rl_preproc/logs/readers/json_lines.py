@@ -5,7 +5,6 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,8 +23,7 @@ _OUTSIZED = r"([:\[,]\s*)(?:(?:-\d{19}|\d{20})[\d.eE+-]*|-?Infinity)"
 class JsonSource(Source):
     """One object a line: a row, or one of the old stack's SampleBatches."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def inspect(self) -> None:
         self._has_text_numbers = False
         if first := next(self._lines(1), [""])[0].strip():
             if not (first.startswith("{") and first.endswith("}")):

@@ -29,7 +29,7 @@ def may_be_recorded(names: list[str]) -> bool:
     return {"eps_id", "obs", "actions", "new_obs", "action_logp"} <= set(names)
 
 
-def _is_packed(value: Any) -> bool:
+def _is_packed(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_LZ4_IN_BASE64)
 
 
@@ -65,7 +65,7 @@ def unpack_episodes(table: pa.Table) -> pa.Table:
 def _episode(state: dict[str, Any]) -> pa.Table | None:
     steps = np.arange(state["t_started"], state["t"])
 
-    def column(buffer: dict[str, Any]) -> Any:
+    def column(buffer: dict[str, Any]) -> pa.Array:
         def rows(data: Any) -> Any:
             # A chunk begins with steps that the chunk before it holds too, and has one more observation.
             if isinstance(data, dict):
@@ -92,12 +92,14 @@ def _episode(state: dict[str, Any]) -> pa.Table | None:
     )
 
 
-def _tuples(rows: Any) -> Any:
+def _tuples(rows: object) -> object:
     """msgpack turns the rows of a Tuple space into lists."""
-    return [tuple(row) if isinstance(row, list) else row for row in rows] if isinstance(rows, list) else rows
+    if not isinstance(rows, list):
+        return rows
+    return [tuple(row) if isinstance(row, list) else row for row in rows]
 
 
-def is_sample_batch(record: Any) -> bool:
+def is_sample_batch(record: object) -> bool:
     return isinstance(record, dict) and record.get("type") in ("SampleBatch", "MultiAgentBatch")
 
 
@@ -111,5 +113,9 @@ def unpack_sample_batch(record: dict[str, Any]) -> pa.Table:
     columns = {name: _unpack(x) if _is_packed(x) else x for name, x in record.items() if name != "type"}
     rows = len(columns["obs"])
     # A recurrent policy's states and seq_lens have an entry for each sequence, not for each step.
-    by_step = {name: x for name, x in columns.items() if name != "seq_lens" and not name.startswith("state_in_")}
-    return pa.table({k: to_arrow(x) if isinstance(x, np.ndarray) else x for k, x in by_step.items() if len(x) == rows})
+    by_step = {}
+    for name, values in columns.items():
+        is_by_sequence = name == "seq_lens" or name.startswith("state_in_")
+        if not is_by_sequence and len(values) == rows:
+            by_step[name] = to_arrow(values) if isinstance(values, np.ndarray) else values
+    return pa.table(by_step)
