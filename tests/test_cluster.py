@@ -47,6 +47,7 @@ def nodes(case):
         cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_every_job_runs_without_the_checkpoint_and_survives_a_lost_node(case, nodes, tmp_path):
     golden = case("lstm_previous").golden
     folder = shutil.copytree(case("lstm_previous").path, tmp_path / "checkpoint")
@@ -79,6 +80,7 @@ def test_every_job_runs_without_the_checkpoint_and_survives_a_lost_node(case, no
     assert found.sort_by([("episode_id", "ascending"), ("t", "ascending")]) == expected
 
 
+@pytest.mark.slow
 def test_a_worker_that_holds_the_last_cpu_gets_the_data_of_lost_nodes(case, nodes, tmp_path):
     for index in range(2):
         pq.write_table(random_table(100_000), tmp_path / f"{index}.parquet")
@@ -174,6 +176,7 @@ def autoscaling(case, tmp_path):
                     process.kill()
 
 
+@pytest.mark.slow
 def test_a_plan_that_growth_can_satisfy_is_not_refused(case, autoscaling, tmp_path):
     assert ray.cluster_resources()["CPU"] == 1
     _, ranks = fit(PolicyPreprocessor(case("ppo").path), small(), tmp_path, stream=True)
@@ -181,6 +184,7 @@ def test_a_plan_that_growth_can_satisfy_is_not_refused(case, autoscaling, tmp_pa
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_data_three_times_the_object_store_goes_through(case, start_ray, tmp_path, stream):
     pre, store, rows = PolicyPreprocessor(case("ppo").path), 80 * 2**20, 3000
 

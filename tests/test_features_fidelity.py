@@ -36,8 +36,6 @@ def logs(tmp_path):
 @pytest.fixture
 def features(policy, logs, tmp_path, monkeypatch):
     """Adds the files to the input folder, and gives the result of a job in this process."""
-    monkeypatch.setattr("rl_preproc.cluster.connection.is_named", lambda _: False)
-    monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
 
     def run(files=None, policy=policy, input=logs, output=tmp_path / "out", **options):
         write(logs, files or {})

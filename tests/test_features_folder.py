@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
-from commands import COMMAND, command, run
+from commands import COMMAND, command_process, run
 from spies import random_table
 
 from rl_preproc import InputError, OutputError, Policy, generate_features
@@ -32,8 +32,6 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"
 def job(case, tmp_path, monkeypatch):
     """A job of five parts that runs in this process."""
     monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
-    monkeypatch.setattr("rl_preproc.cluster.connection.is_named", lambda _: False)
-    monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
     pq.write_table(random_table(100), tmp_path / "in.parquet")
     policy = Policy.from_checkpoint(case("ppo").path)
     return lambda policy=policy, **options: generate_features(
@@ -236,17 +234,18 @@ def _interrupt(arguments, folder, how, parts):
 
 
 @posix
+@pytest.mark.slow
 def test_the_command_survives_ctrl_c_and_sigkill(case, tmp_path):
     rows, rng = 2_200_000, np.random.default_rng(0)
     table = random_table(rows).append_column("e", [np.arange(rows) // 50]).append_column("t", [np.arange(rows) % 50])
     pq.write_table(table.take(rng.permutation(rows)), tmp_path / "in.parquet", row_group_size=500_000)
     policy, out = case("lstm").path, tmp_path / "out"
-    arguments = ["features", policy, tmp_path / "in.parquet", out, "--episode", "e", "--step", "t"]
+    arguments = ["features", policy, tmp_path / "in.parquet", out, "--episode", "e", "--step", "t", "--engine", "ray"]
     ray.shutdown()
     errors, code, family = _interrupt(arguments, out, signal.SIGINT, 1)
     assert (errors, code) == ("Interrupted.\n", 130)
     assert family and not _survivors(family)
-    done = command(*arguments)
+    done = command_process(*arguments)
     # On a busy machine the last part may be written before the signal is handled.
     assert "An earlier run had done" in done.stdout or "already finished" in done.stdout
     assert not done.stderr

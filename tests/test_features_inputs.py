@@ -22,7 +22,7 @@ from ray.data.extensions import ArrowTensorArray
 from ray.rllib.offline.json_writer import JsonWriter
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import SampleBatch
-from rllib_oracle import LOGGED, SHARED, assert_matches, numbers
+from rllib_oracle import LOGGED, SHARED, assert_matches, numbers, shared_files
 
 from rl_preproc import InputError, Policy, generate_features
 
@@ -226,8 +226,6 @@ def test_empty_input_gives_an_empty_table_with_the_outputs_types(features, files
 @pytest.mark.parametrize("name", ["lstm_previous", "team_lstm"])
 def test_episodes_may_lie_across_files(features, case, name, monkeypatch):
     monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 5)
-    monkeypatch.setattr("rl_preproc.features.plan._DEALT_ROWS", 20)
-    monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
     golden = case(name).golden
     uuids = pa.array([episode.to_bytes(16, "big") for episode in golden["episode_id"].to_pylist()], pa.uuid())
     golden = golden.set_column(0, "episode_id", uuids)
@@ -295,7 +293,7 @@ def test_the_command_reads_text_files(case, policy, tmp_path, kind):
     assert_values(pq.read_table(tmp_path / "out"), policy)
 
 
-@pytest.mark.parametrize("file", sorted(SHARED.glob("public/recordings/*")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", shared_files("public/recordings/*"))
 def test_public_recordings_give_a_row_for_each_step(file, tmp_path):
     if file.suffix == ".parquet":
         steps = pq.read_metadata(file).num_rows

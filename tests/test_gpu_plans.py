@@ -11,6 +11,8 @@ from toy_envs import SpaceEnv
 
 from rl_preproc import Policy, PolicyPreprocessor, evaluate, generate_features, rollouts
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpus")]
+
 
 @pytest.fixture
 def four_gpus(start_ray):

@@ -58,8 +58,6 @@ def s3(monkeypatch, tmp_path):
 def job(case, tmp_path, monkeypatch):
     """A job in this process, with a part for each 20 rows."""
     monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
-    monkeypatch.setattr("rl_preproc.cluster.connection.is_named", lambda _: False)
-    monkeypatch.setattr("rl_preproc.cluster.connection.starts_on_loopback", lambda: False)
 
     def run(output, rows, **options):
         pq.write_table(random_table(rows), tmp_path / "in.parquet")

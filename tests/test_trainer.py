@@ -54,6 +54,7 @@ def small():
     return {"train": ray.data.from_items(random_table(20).to_pylist())}
 
 
+@pytest.mark.slow
 def test_two_workers_on_two_cpus_reuse_one_pass_of_the_policy(case, ray2, tmp_path):
     path, cartpole = case("filtered").path, case("cartpole").path
     pq.write_table(random_table(1000), tmp_path / "data.parquet")
@@ -138,6 +139,8 @@ def test_trials_that_hold_every_cpu_between_them_do_not_hang(case, ray2, tmp_pat
     assert outcomes[0] == "40" or "max_concurrent_trials" in outcomes[0]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("3 cpus")
 def test_a_recurrent_stream_with_validation_runs_on_one_spare_cpu(case, start_ray, tmp_path):
     golden = case("lstm").golden
     start_ray(3)
@@ -146,6 +149,8 @@ def test_a_recurrent_stream_with_validation_runs_on_one_spare_cpu(case, start_ra
     assert [(seen["rows"], seen["valid"]) for seen in ranks] == [(len(golden) // 2 * 2, len(golden) // 2)] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("3 cpus")
 def test_elastic_workers_leave_a_cpu_for_a_chains_stream_of_files(case, start_ray, tmp_path):
     (tmp_path / "in.csv").write_text("id,a,b,c,d\n" + "1,0.5,0,0,1\n" * 20)
     chain = Chain(Concatenator(list("abcd"), "obs"), PolicyPreprocessor(case("ppo").path))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pyarrow.fs import FileSystem
 
+from rl_preproc.checkpoints.sources import RunSource
 from rl_preproc.checkpoints.trials import Trial, read_trials, score_of
 from rl_preproc.defaults import METRIC
 from rl_preproc.errors import CheckpointError, InputError
@@ -26,12 +27,12 @@ class RankedCheckpoint:
     location: Location | None = field(default=None, repr=False, compare=False)  # `path` has no credentials.
 
 
-def best_checkpoint(run: object, metric: str = METRIC, mode: str = "max") -> RankedCheckpoint:
+def best_checkpoint(run: RunSource, metric: str = METRIC, mode: str = "max") -> RankedCheckpoint:
     """The first of `rank_checkpoints`. `Policy.from_checkpoint` takes the result as it is."""
     return rank_checkpoints(run, metric, mode)[0]
 
 
-def rank_checkpoints(run: object, metric: str = METRIC, mode: str = "max") -> list[RankedCheckpoint]:
+def rank_checkpoints(run: RunSource, metric: str = METRIC, mode: str = "max") -> list[RankedCheckpoint]:
     """Every whole checkpoint that has a score, best first; of equals, the later first. No pickled code runs.
 
     Args:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 import ray
@@ -36,7 +36,7 @@ def run_tasks(
     at_once: int | None = None,
     num_cpus: float = 1,
     num_gpus: float = 0,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Yield results as they come. `work` goes to each node once, and must be safe to repeat."""
     # "DEFAULT" leaves a calling Train worker's placement group, which has no room.
     options = {"num_cpus": num_cpus, "num_gpus": num_gpus, "scheduling_strategy": "DEFAULT"}

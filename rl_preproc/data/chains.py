@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ray.data import Dataset, Preprocessor
 
 from rl_preproc.data.datasource import read_logs
 from rl_preproc.data.preprocessor import PolicyPreprocessor
 from rl_preproc.errors import InputError
 from rl_preproc.logs import recorded
-from rl_preproc.logs.files import find_files
+from rl_preproc.logs.files import Paths, find_files
 from rl_preproc.logs.logs import Logs
 from rl_preproc.logs.readers import ReadOptions
-from rl_preproc.storage import Location
 from rl_preproc.tables.columns import POSITION
 from rl_preproc.tables.options import ColumnOptions
 
@@ -29,14 +26,14 @@ def policy_steps(preprocessor: Preprocessor) -> list[PolicyPreprocessor]:
     return [step for step in steps(preprocessor) if isinstance(step, PolicyPreprocessor)]
 
 
-def read_through(preprocessor: Preprocessor, paths: Any, concurrency: int | None) -> Dataset:
+def read_through(preprocessor: Preprocessor, paths: Paths, concurrency: int | None) -> Dataset:
     """`PolicyPreprocessor.read`, for a Chain too."""
     if isinstance(preprocessor, PolicyPreprocessor):
         return preprocessor.read(paths, concurrency=concurrency)
     first, policy = steps(preprocessor)[0], policy_steps(preprocessor)[0]
     # The first step's columns show a text file's header.
     columns = policy.options if first is policy else ColumnOptions(obs_column=first.get_input_columns(), outputs=[])
-    logs = Logs.scan(find_files(Location.of(paths), Location.of("/nowhere"), None), ReadOptions(), columns)
+    logs = Logs.scan(find_files(paths, None), ReadOptions(), columns)
     for step in policy_steps(preprocessor):
         if recorded.fit_stage(step.stage, step.policies.values(), logs.sources, False).options != step.options:
             raise InputError(

@@ -12,16 +12,17 @@ import ray
 from ray.data import Preprocessor
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.sources import CheckpointSource, PathOrURI
 from rl_preproc.cluster import gpus
 from rl_preproc.cluster.broadcast import Broadcast
 from rl_preproc.data import plan
 from rl_preproc.data.workers import Workers
 from rl_preproc.errors import InputError, UnsupportedError
 from rl_preproc.logs import recorded
-from rl_preproc.logs.files import find_files
+from rl_preproc.logs.files import Paths, find_files
 from rl_preproc.logs.logs import Logs
 from rl_preproc.logs.readers import ReadOptions
-from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.agents import Agents, PolicySource
 from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
 from rl_preproc.tables import batches
@@ -61,7 +62,7 @@ class PolicyPreprocessor(Preprocessor):
 
     def __init__(
         self,
-        policy: Any,
+        policy: PolicySource,
         obs_column: str | Sequence[str] = "obs",
         outputs: str | Sequence[str] = ("action",),
         prefix: str = "policy_",
@@ -120,7 +121,7 @@ class PolicyPreprocessor(Preprocessor):
 
     def read(
         self,
-        paths: Any,
+        paths: Paths,
         *,
         format: str | None = None,
         encoding: str = "utf-8",
@@ -147,7 +148,7 @@ class PolicyPreprocessor(Preprocessor):
         reading = ReadOptions(
             format=format, encoding=encoding, delimiter=delimiter, decimal=decimal, quoting=quoting, recording=recording
         )
-        logs = Logs.scan(find_files(Location.of(paths), Location.of("/nowhere"), format), reading, self.options)
+        logs = Logs.scan(find_files(paths, format), reading, self.options)
         stage = recorded.fit_stage(self.stage, self.policies.values(), logs.sources, raw_recording)
         return plan.read(logs, stage, Workers(num_gpus=self.gpu_share, concurrency=concurrency))
 
@@ -176,7 +177,7 @@ class PolicyPreprocessor(Preprocessor):
     def _transform_arrow(self, table: pa.Table) -> pa.Table:
         return self.stage(table)
 
-    def save(self, folder: Any) -> None:
+    def save(self, folder: PathOrURI) -> None:
         """Store the policy with its column settings, as in a Train checkpoint's folder. No pickle, no code."""
         root = Location.of(folder)
         for index, policy in enumerate(self.policies.values()):
@@ -186,7 +187,7 @@ class PolicyPreprocessor(Preprocessor):
         (root / _SETTINGS).replace(json.dumps(content, indent=1).encode())
 
     @classmethod
-    def load(cls, folder: Any, device: str = "cpu") -> PolicyPreprocessor:
+    def load(cls, folder: CheckpointSource, device: str = "cpu") -> PolicyPreprocessor:
         """Open what `save` wrote, from a path, a URI or a Ray Train `Checkpoint`."""
         root = Location.of(folder)
         with decoding.reading(root / _SETTINGS):

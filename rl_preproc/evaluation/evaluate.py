@@ -15,17 +15,18 @@ from rl_preproc.cluster.connection import connected
 from rl_preproc.cluster.tasks import run_tasks
 from rl_preproc.defaults import MAX_STEPS, RESOURCE_TIMEOUT_S
 from rl_preproc.errors import InputError
+from rl_preproc.evaluation.envs import EnvSource
 from rl_preproc.evaluation.episode import Episode
 from rl_preproc.evaluation.play import Player, shares
 from rl_preproc.evaluation.report import Report
-from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.agents import Agents, PolicySource
 
 Metric = Callable[[Episode], float]
 
 
 def evaluate(
-    policy: Any,
-    env: Any = None,
+    policy: PolicySource | Agents,
+    env: EnvSource | None = None,
     episodes: int = 100,
     seed: int = 0,
     workers: int | None = None,

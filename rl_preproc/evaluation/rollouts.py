@@ -14,14 +14,21 @@ from rl_preproc.cluster.broadcast import Handle
 from rl_preproc.data.workers import Workers, with_own_context
 from rl_preproc.defaults import MAX_STEPS
 from rl_preproc.errors import InputError
+from rl_preproc.evaluation.envs import EnvSource
 from rl_preproc.evaluation.play import Player, shares
-from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.agents import Agents, PolicySource
 from rl_preproc.spaces import children, leaves, pick
 from rl_preproc.tables.arrays import ColumnFormat
 
 
 def rollouts(
-    policy: Any, env: Any = None, episodes: int = 100, seed: int = 0, *, max_steps: int = MAX_STEPS, **loading: Any
+    policy: PolicySource,
+    env: EnvSource | None = None,
+    episodes: int = 100,
+    seed: int = 0,
+    *,
+    max_steps: int = MAX_STEPS,
+    **loading: Any,
 ) -> ray.data.Dataset:
     """The episodes that `evaluate` plays with the same arguments, lazily, with a row for each step.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from rl_preproc.checkpoints.sources import PathOrURI
 from rl_preproc.cluster import capacity, connection, gpus
 from rl_preproc.cluster.tasks import run_tasks
 from rl_preproc.defaults import RESOURCE_TIMEOUT_S
@@ -20,11 +21,11 @@ from rl_preproc.errors import InputError, OutputError
 from rl_preproc.features.folder import Folder, Job, Manifest
 from rl_preproc.features.work import DealPiece, ScoreBucket, ScorePiece, Task, Worker
 from rl_preproc.logs import recorded
-from rl_preproc.logs.files import find_files
+from rl_preproc.logs.files import Paths, find_files
 from rl_preproc.logs.logs import Logs, LogStage
 from rl_preproc.logs.pieces import cut
 from rl_preproc.logs.readers import ReadFailure, ReadOptions
-from rl_preproc.policy.agents import Agents
+from rl_preproc.policy.agents import Agents, PolicySource
 from rl_preproc.runtime.threads import in_threads, usable_cores
 from rl_preproc.storage import Location
 from rl_preproc.tables import arrays
@@ -32,7 +33,7 @@ from rl_preproc.tables.options import ColumnOptions
 from rl_preproc.tables.stage import Stage
 
 Options = TypeVar("Options", ColumnOptions, ReadOptions)
-Engine = Callable[[Sequence[Task]], Any]  # Gives a generator of the rows that each task finished.
+Engine = Callable[[Sequence[Task]], Generator[int, None, None]]  # Yields the rows that each task finished.
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ class Features:
 
 
 def generate_features(
-    checkpoint: Any,
-    input: Any,
-    output: Any,
+    checkpoint: PolicySource,
+    input: Paths,
+    output: PathOrURI,
     *,
     overwrite: bool = False,
     engine: str | None = None,
@@ -80,12 +81,12 @@ def generate_features(
     columns, reading = _take(ColumnOptions, options), _take(ReadOptions, options)
     on_ray = _wants_ray(engine, address)
     root = Location.of(output)
-    files = find_files(Location.of(input), root, reading.format)
+    files = find_files(input, reading.format, root)
     policies = Agents(checkpoint, options).routed(by_agent=columns.agent_column is not None)
     fingerprints = {str(agent): policy.fingerprint for agent, policy in policies.items()}
     job = Job(
         policy_fingerprint=policies[None].fingerprint if None in policies else fingerprints,
-        inputs=[{"path": str(file.location), "size": file.size, "modified_ns": file.modified_ns} for file in files],
+        inputs=[{"path": file.location.key, "size": file.size, "modified_ns": file.modified_ns} for file in files],
         settings=dataclasses.asdict(columns) | _stored(reading),
     )
     folder, new_rows = Folder(root, job, overwrite), 0
@@ -129,7 +130,7 @@ def _wants_ray(engine: str | None, address: str | None) -> bool:
 
 @contextmanager
 def _on_threads(worker: Worker) -> Iterator[Engine]:
-    yield lambda tasks: in_threads(worker, tasks, min(usable_cores(), len(tasks)))
+    yield lambda tasks: in_threads(worker, tasks, usable_cores())
 
 
 @contextmanager
@@ -195,7 +196,7 @@ def _publish(stage: LogStage, folder: Folder, count: int, total: int) -> Manifes
         rows=rows,
         bad_rows=bad_rows,
         columns=stage.no_rows.column_names,
-        parts={folder.published(index).name: part.file.info().size for index, part in sorted(parts.items())},
+        parts={folder.published(index).name: part.size for index, part in sorted(parts.items())},
     )
     folder.commit(manifest, parts)
     return manifest

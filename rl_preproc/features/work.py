@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_preproc.errors import RLPreprocError
+from rl_preproc.features.folder import Claim
 from rl_preproc.logs.logs import LogStage, read_piece
 from rl_preproc.logs.pieces import Piece
 from rl_preproc.storage import Location
@@ -62,11 +63,11 @@ Task = ScorePiece | DealPiece | ScoreBucket
 class Worker:
     stage: LogStage
     schema: pa.Schema  # Of the input.
-    claim: Location
+    claim: Claim
 
     def __call__(self, task: Task) -> int:
         """Do the task, and return the rows that it finished."""
-        assert self.claim.is_file()
+        self.claim.require()
         if isinstance(task, DealPiece):
             self._deal(task)
             return 0

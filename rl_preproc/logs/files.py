@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
 from pyarrow.fs import FileInfo, FileType
 
+from rl_preproc.checkpoints.sources import PathOrURI
 from rl_preproc.errors import InputError
 from rl_preproc.logs import listing
 from rl_preproc.logs.globs import Glob
@@ -20,6 +22,8 @@ from rl_preproc.storage import Location
 from rl_preproc.tables.options import ColumnOptions
 
 _log = logging.getLogger("rl_preproc")
+Paths = PathOrURI | Sequence[PathOrURI]
+
 _SOURCES: dict[str, type[Source]] = {"parquet": ParquetSource, "csv": CsvSource, "jsonl": JsonSource}
 _ENDINGS = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
@@ -49,7 +53,7 @@ def _format(name: str) -> str | None:
     return _ENDINGS.get(stem.rpartition(".")[2] if ending in COMPRESSIONS else ending)
 
 
-def find_files(paths: object, format: str | None, output: Location | None = None) -> list[InputFile]:
+def find_files(paths: Paths, format: str | None, output: Location | None = None) -> list[InputFile]:
     """Each file once: in the order of `paths`, and by path within a folder or a glob.
 
     Args:

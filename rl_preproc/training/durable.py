@@ -30,7 +30,7 @@ def through_storage(ds: ray.data.Dataset, folder: Location) -> ray.data.Dataset:
             batch_size=None,
             batch_format="pyarrow",
             num_cpus=0,
-            compute=ray.data.TaskPoolStrategy(size=int(ray.cluster_resources()["CPU"])),
+            compute=ray.data.TaskPoolStrategy(size=min(len(files), int(ray.cluster_resources()["CPU"]))),
             label_selector={"ray.io/node-id": f"!in({','.join(bare_nodes)})"} if bare_nodes else None,
         )
         .materialize()

@@ -19,6 +19,7 @@ from rl_preproc.cluster.failures import own_errors
 from rl_preproc.data.chains import policy_steps, read_through
 from rl_preproc.defaults import RESOURCE_TIMEOUT_S
 from rl_preproc.errors import InputError
+from rl_preproc.logs.files import Paths
 from rl_preproc.storage import Location
 from rl_preproc.training import durable
 from rl_preproc.training.tensors import TensorColumns
@@ -116,7 +117,7 @@ class PolicyTorchTrainer(TorchTrainer):
             fitting = max(fewest, min(most, capacity.holders_that_fit(contested, left)))
             self.scaling_config = dataclasses.replace(self.scaling_config, num_workers=(fewest, fitting))
 
-    def _prepare(self, name: str, source: object, cleanup: ExitStack) -> Dataset:
+    def _prepare(self, name: str, source: Dataset | Paths, cleanup: ExitStack) -> Dataset:
         source, workers = source() if callable(source) else source, self._worker_range[1]
         # Beside the workers, each dataset has room for just one of the policy's GPU workers.
         concurrency = 1 if self.stream and any(step.gpu_share for step in self._steps) else None
