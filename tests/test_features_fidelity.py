@@ -180,6 +180,7 @@ def test_an_input_with_no_files_is_refused(features, tmp_path, files, format):
 def on_third_part(monkeypatch):
     """Cuts jobs into parts of about 20 rows, and calls an action once, when the policy starts on the third."""
     monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # One part at a time, in order.
     run, calls = Program.run, itertools.count(1)
 
     def install(action):

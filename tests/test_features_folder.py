@@ -32,6 +32,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"
 def job(case, tmp_path, monkeypatch):
     """A job of five parts that runs in this process."""
     monkeypatch.setattr("rl_preproc.tables.stage.Stage.task_rows", 20)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # One part at a time, in order.
     pq.write_table(random_table(100), tmp_path / "in.parquet")
     policy = Policy.from_checkpoint(case("ppo").path)
     return lambda policy=policy, **options: generate_features(

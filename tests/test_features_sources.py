@@ -13,7 +13,7 @@ from rl_preproc import InputError
 from rl_preproc.logs.files import find_files
 from rl_preproc.logs.readers import BATCH_BYTES, ReadOptions
 from rl_preproc.logs.schemas import common_schema, conformed
-from rl_preproc.tables.columns import ColumnOptions
+from rl_preproc.tables.options import ColumnOptions
 
 TREE = ["a.csv", "b.csv", "[b].csv", "_c.csv", "day=1/a.csv", "day=2/hour=3/a.csv", "run[1]/a.csv"]
 

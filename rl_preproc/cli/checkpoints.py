@@ -60,7 +60,8 @@ def best(run: str, metric: str, mode: str, every: bool, plot: str | None, as_jso
 
         plot_learning_curves(run, plot, metric, mode)
     if as_json:
-        records = [{key: value for key, value in vars(one).items() if key != "filesystem"} for one in ranked]
+        keys = ("path", "score", "trial", "iteration", "metric")
+        records = [{key: getattr(one, key) for key in keys} for one in ranked]
         click.echo(json.dumps(records if every else records[0], indent=1))
     elif every:
         for one in ranked:
