@@ -88,11 +88,3 @@ def episode_stage(table, checkpoint):
     table = table.sort_by("t")
     found = episode_actions(cached_actor(checkpoint), matrix(table["obs"]))
     return table.append_column("policy_action", pa.array(found))
-
-
-class UsualStage:
-    def __init__(self, checkpoint):
-        self.module = usual_module(checkpoint)
-
-    def __call__(self, batch):
-        return {**batch, "policy_action": actions(self.module, np.stack(batch["obs"]), 4096)}

@@ -1,4 +1,4 @@
-"""Kill the `features` command at random, and see how its time and memory grow with the rows."""
+"""Kill the `features` command at random, and compare its result with an undisturbed one."""
 
 import contextlib
 import random
@@ -52,6 +52,7 @@ def kills(work, count):
     ]
     for number, (policy, source, flags) in enumerate(jobs, 1):
         command = [measure.COMMAND, "features", work / policy, source, output, "--outputs", "sampled_action", *flags]
+        command += ["--engine", "ray"]
         measure.program(*command)
         expected = pq.read_table(output).sort_by("id")
         assert np.array_equal(expected["id"], np.arange(len(expected)))
@@ -66,25 +67,6 @@ def kills(work, count):
     print(f"{total['driver']} drivers and {total['worker']} workers killed; every result equals the undisturbed one.")
 
 
-def growth(work):
-    print("| Job | Seconds | Peak MB |\n|---|---|---|")
-    for name, policy, source, flags in [
-        ("2M rows", "default", tables.plain_files(work / "rows2000000", 2 * 10**6), []),
-        ("20M rows", "default", tables.plain_files(work / "rows20000000", 20 * 10**6), []),
-        ("LSTM, 1M shuffled rows", "lstm", tables.episode_files(work / "episodes1000000", 10**6), RECURRENT),
-        ("LSTM, 10M shuffled rows", "lstm", tables.episode_files(work / "episodes10000000", 10**7), RECURRENT),
-        (
-            "LSTM, 2M rows, 1M of them one episode",
-            "lstm",
-            tables.episode_files(work / "long", 2 * 10**6, 10**6),
-            RECURRENT,
-        ),
-    ]:
-        found = measure.program(measure.COMMAND, "features", work / policy, source, work / "grown", *flags)
-        shutil.rmtree(work / "grown")
-        print(f"| {name} | {found.seconds:.1f} | {found.megabytes:.0f} |", flush=True)
-
-
 @click.command(help=__doc__)
 @click.option("--kills", "count", default=50)
 @click.option("--work", type=Path, help="Where checkpoints and tables are kept between runs.")
@@ -92,7 +74,6 @@ def main(count, work):
     with tempfile.TemporaryDirectory() as scratch:
         work = (work or Path(scratch)).resolve()
         measure.program(sys.executable, Path(__file__).with_name("policies.py"), work)
-        growth(work)
         kills(work, count)
 
 

@@ -21,17 +21,6 @@ def transform_copy(checkpoint, source, output):
     ray.data.read_parquet(source).write_parquet(output)
 
 
-def transform_usual(checkpoint, source, output):
-    import by_hand
-
-    connect()
-    pool = ray.data.ActorPoolStrategy(size=1)  # Two actors on two CPUs would stall the read.
-    ds = ray.data.read_parquet(source)
-    ds.map_batches(by_hand.UsualStage, fn_constructor_args=(checkpoint,), compute=pool, batch_size=4096).write_parquet(
-        output
-    )
-
-
 def _staged_by_hand(checkpoint, source):
     def stage(table):
         import by_hand  # Only the workers need torch and RLlib.
@@ -52,6 +41,17 @@ def transform_product(checkpoint, source, output, **columns):
 
     connect()
     PolicyPreprocessor(checkpoint, **columns).transform(ray.data.read_parquet(source)).write_parquet(output)
+
+
+def read_product(checkpoint, source, output, **columns):
+    from rl_preproc import PolicyPreprocessor
+
+    connect()
+    PolicyPreprocessor(checkpoint, **columns).read(source).write_parquet(output)
+
+
+def episodes_read(checkpoint, source, output):
+    read_product(checkpoint, source, output, episode_column="episode_id", step_column="t")
 
 
 def episodes_hand(checkpoint, source, output):

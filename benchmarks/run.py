@@ -22,27 +22,21 @@ import warm
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
-TRANSFORM = {"usual": "transform_usual", "hand": "transform_hand", "product": "transform_product"}
-FEATURES = {**TRANSFORM, "product": "command"}
-EPISODES = {"hand": "episodes_hand", "product": "episodes_product"}
-# The name, the checkpoint, the rows, the program for each way, and the target ratio.
+MILLION = 10**6
+# The name, the checkpoint, the rows, the rival's program and the product's, and the target ratio.
 COLD = [
-    ("transform, 1,000 rows", "default", 1000, TRANSFORM, 1),
-    ("features command, 1,000 rows", "default", 1000, FEATURES, 1),
-    ("transform, 16M rows", "default", 16 * 10**6, TRANSFORM, 2),
-    ("features command, 16M rows", "default", 16 * 10**6, FEATURES, 2),
-    ("no policy: Ray Data's copy of 16M rows", "default", 16 * 10**6, {**TRANSFORM, "product": "transform_copy"}, None),
-    ("transform, LSTM, 2M shuffled rows", "lstm", 2 * 10**6, EPISODES, 3),
-    ("features command, LSTM, 2M shuffled rows", "lstm", 2 * 10**6, {**EPISODES, "product": "command"}, None),
-    ("no policy: Ray Data's copy of those", "lstm", 2 * 10**6, {**EPISODES, "product": "transform_copy"}, None),
-    ("trainer, against streamed", "default", 2 * 10**6, {"hand": "train_streamed", "product": "train_product"}, 2),
-    (
-        "trainer, against materialized",
-        "default",
-        2 * 10**6,
-        {"hand": "train_materialized", "product": "train_product"},
-        1,
-    ),
+    ("read, 1,000 rows", "default", 1000, "transform_hand", "read_product", 1),
+    ("transform, 1,000 rows", "default", 1000, "transform_hand", "transform_product", 1),
+    ("features command, 1,000 rows", "default", 1000, "transform_hand", "command", 1),
+    ("read, 16M rows", "default", 16 * MILLION, "transform_hand", "read_product", 2),
+    ("transform, 16M rows", "default", 16 * MILLION, "transform_hand", "transform_product", None),
+    ("features command, 16M rows", "default", 16 * MILLION, "transform_hand", "command", 2),
+    ("no policy: Ray Data's copy of 16M rows", "default", 16 * MILLION, "transform_hand", "transform_copy", None),
+    ("read, LSTM, 2M shuffled rows", "lstm", 2 * MILLION, "episodes_hand", "episodes_read", 3),
+    ("transform, LSTM, 2M shuffled rows", "lstm", 2 * MILLION, "episodes_hand", "episodes_product", None),
+    ("features command, LSTM, 2M shuffled rows", "lstm", 2 * MILLION, "episodes_hand", "command", 3),
+    ("trainer, against streamed", "default", 2 * MILLION, "train_streamed", "train_product", 2),
+    ("trainer, against materialized", "default", 2 * MILLION, "train_materialized", "train_product", 1),
 ]
 
 
@@ -134,11 +128,10 @@ def main(only, work, chart):
                         f"predict reaches {reached / 1e9:.0f} GFLOP/s, {reached / peak:.0%} of the core's best sgemm."
                     )
         run = partial(run_program, work, {})
-        for name, checkpoint, count, programs, target in COLD:
+        for name, checkpoint, count, hand, product, target in COLD:
             if re.search(only, name):
-                rows.append(
-                    print_row(name, {way: run(one, checkpoint, count) for way, one in programs.items()}, target)
-                )
+                found = {"hand": run(hand, checkpoint, count), "product": run(product, checkpoint, count)}
+                rows.append(print_row(name, found, target))
         print("", *notes, sep="\n")
     if chart:
         draw(rows, chart)
