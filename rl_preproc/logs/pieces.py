@@ -32,7 +32,7 @@ Piece = list[RowRange]
 def cut(sources: list[Source], stage: Stage) -> list[Piece]:
     """Pieces that fit in memory, and whose work is long beside a task's overhead yet short enough to share out."""
     is_long_job = sum(source.rows for source in sources) > 64 * stage.task_rows
-    wanted_rows = stage.task_rows * (4 if is_long_job else 1)
+    wanted_rows = stage.task_rows * (8 if is_long_job else 1)
     if stage.needs_episodes:  # The policy runs later, on groups of episodes.
         wanted_rows = 2**20
     pieces: list[Piece] = []

@@ -80,6 +80,8 @@ def _portable(field: pa.Field) -> pa.Field:
 
 
 def conformed(table: pa.Table, schema: pa.Schema, partition: dict[str, str | None]) -> pa.Table:
+    if table.schema == schema:  # But for its metadata.
+        return pa.Table.from_arrays(table.columns, schema=schema)
     columns, present = [], set(table.column_names)
     for field in schema:
         if field.name in present:

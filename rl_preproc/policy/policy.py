@@ -20,6 +20,7 @@ from rl_preproc.checkpoints.sources import CheckpointSource, PathOrURI
 from rl_preproc.errors import CheckpointError, InputError, OutputError, RLPreprocError, UntrustedCodeError
 from rl_preproc.graph import names
 from rl_preproc.graph.notices import without_rllib_notices
+from rl_preproc.imports import paused_gc
 from rl_preproc.policy import live
 from rl_preproc.policy.loading import LoadOptions
 from rl_preproc.runtime.program import Program
@@ -108,6 +109,7 @@ class Policy:
     def graph(self) -> Graph:
         return self._build_graph()
 
+    @paused_gc()
     def _build_graph(self) -> Graph:
         from rl_preproc.graph.graph import Graph
         from rl_preproc.graph.torch_state import default_torch_state

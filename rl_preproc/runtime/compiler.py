@@ -14,6 +14,7 @@ from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph import names
 from rl_preproc.graph.graph import Graph
 from rl_preproc.graph.torch_state import default_torch_state
+from rl_preproc.imports import paused_gc
 from rl_preproc.runtime.onnx_runner import OnnxRunner
 from rl_preproc.runtime.program import Input, Program, Runner
 from rl_preproc.runtime.torch_runner import TorchRunner
@@ -24,6 +25,7 @@ _TOLERANCE = 1e-4
 _TILE_VALUES = 2**17
 
 
+@paused_gc()
 @default_torch_state()
 def compile_program(graph: Graph, outputs: tuple[str, ...], device: str) -> Program:
     feed = graph.example(1, outputs, precise=True)
@@ -69,6 +71,7 @@ def _measure(graph: Graph, row: Arrays, outputs: tuple[str, ...]) -> tuple[Array
         nonlocal cost, width
         if isinstance(layer, torch.nn.RNNBase):
             cost += sum(weight.numel() for weight in layer.parameters())
+            width = max(width, 2 * layer.hidden_size)  # Its two states.
         else:
             cost += layer.weight[0].numel() * result.numel()
             width = max(width, result.numel())

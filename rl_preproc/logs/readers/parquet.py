@@ -17,6 +17,7 @@ from rl_preproc.logs.readers import BATCH_BYTES, Source, minari, parquet_sizes, 
 from rl_preproc.logs.readers.numbers import leaf_columns
 from rl_preproc.storage import Location
 
+_BYTES_A_COLUMN = 2**14
 _MOST_BATCH_ROWS = 2**17
 
 
@@ -60,7 +61,9 @@ class ParquetSource(Source):
         if self._packed:
             unpacked = recordings.unpack_columns(first, self._packed)
             schema, unpacked_bytes = unpacked.schema, unpacked.select(self._packed).nbytes
-        self._batch_rows = int(np.clip(BATCH_BYTES // (most_bytes + unpacked_bytes), 1, _MOST_BATCH_ROWS))
+        # Each batch costs time for each column, so a wide file gets larger ones.
+        batch_bytes = np.clip(_BYTES_A_COLUMN * len(schema), BATCH_BYTES, 8 * BATCH_BYTES)
+        self._batch_rows = int(np.clip(batch_bytes // (most_bytes + unpacked_bytes), 1, _MOST_BATCH_ROWS))
         if self._episodes:
             self.scan(self._unpacked_episodes())
         else:
