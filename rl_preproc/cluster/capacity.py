@@ -41,7 +41,7 @@ class Need:
 def refuse_impossible(needs: Sequence[Need], fix: str) -> None:
     """Raise `SchedulingError`, with the arithmetic, if the needs exceed a Ray that cannot grow."""
     ensure_ray()
-    if (shortfall := _beyond_cluster(needs)) and _is_local():
+    if (shortfall := _beyond_cluster(needs)) and is_local():
         raise SchedulingError(f"{shortfall} {fix}")
 
 
@@ -68,7 +68,7 @@ def wait_for(needs: Sequence[Need], fix: str, timeout: float) -> None:
         remove_placement_group(group)
 
 
-def _is_local() -> bool:
+def is_local() -> bool:
     """Whether `ray.init` started this Ray, which then has its one node for good. Ray notes that in its store."""
     if is_client():
         return False

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import ray
 import ray.util.client
 
+from rl_preproc.cluster.calm import calm, calm_dataset
 from rl_preproc.errors import SchedulingError
+
+_for_the_whole_program = ExitStack()
 
 
 def is_named(address: str | None = None) -> bool:
@@ -20,6 +23,21 @@ def is_named(address: str | None = None) -> bool:
 def ensure_ray() -> None:
     if not ray.is_initialized():
         ray.init()
+
+
+def start_ray(**options: object) -> None:
+    """Join `RAY_ADDRESS` or start a local Ray, and keep its commentary off the console for the rest of the program.
+
+    Args:
+        **options: Those of `ray.init`.
+    """
+    import ray.data
+
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    _for_the_whole_program.enter_context(calm())
+    if not ray.is_initialized():
+        ray.init(**options)
+    calm_dataset(ray.data.DataContext.get_current(), announce=False)
 
 
 def is_client() -> bool:

@@ -26,14 +26,20 @@ def policy_steps(preprocessor: Preprocessor) -> list[PolicyPreprocessor]:
     return [step for step in steps(preprocessor) if isinstance(step, PolicyPreprocessor)]
 
 
+def scan_for(preprocessor: Preprocessor, paths: Paths) -> Logs:
+    first = steps(preprocessor)[0]
+    if isinstance(first, PolicyPreprocessor):
+        columns = first.options
+    else:  # Its columns show a text file's header.
+        columns = ColumnOptions(obs_column=first.get_input_columns(), outputs=[])
+    return Logs.scan(find_files(paths, None), ReadOptions(), columns)
+
+
 def read_through(preprocessor: Preprocessor, paths: Paths, concurrency: int | None) -> Dataset:
     """`PolicyPreprocessor.read`, for a Chain too."""
     if isinstance(preprocessor, PolicyPreprocessor):
-        return preprocessor.read(paths, concurrency=concurrency)
-    first, policy = steps(preprocessor)[0], policy_steps(preprocessor)[0]
-    # The first step's columns show a text file's header.
-    columns = policy.options if first is policy else ColumnOptions(obs_column=first.get_input_columns(), outputs=[])
-    logs = Logs.scan(find_files(paths, None), ReadOptions(), columns)
+        return preprocessor.read(paths, concurrency=concurrency, verbose=True)
+    logs, policy = scan_for(preprocessor, paths), policy_steps(preprocessor)[0]
     for step in policy_steps(preprocessor):
         if recorded.fit_stage(step.stage, step.policies.values(), logs.sources, False).options != step.options:
             raise InputError(

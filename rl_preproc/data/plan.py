@@ -14,6 +14,7 @@ from ray.data.dataset import MaterializedDataset
 from ray.data.expressions import monotonically_increasing_id
 
 from rl_preproc.cluster.broadcast import Broadcast, Handle
+from rl_preproc.cluster.calm import calm_dataset
 from rl_preproc.data.datasource import read_logs
 from rl_preproc.data.workers import Workers, with_own_context
 from rl_preproc.logs.logs import Logs, LogStage
@@ -48,11 +49,13 @@ def transform(ds: Dataset, broadcast: Broadcast[Stage], workers: Workers, batch_
     return workers.map_blocks(ds, _apply, broadcast.handle(), block_rows)
 
 
-def read(logs: Logs, stage: Stage, workers: Workers) -> Dataset:
+def read(logs: Logs, stage: Stage, workers: Workers, verbose: bool) -> Dataset:
     log_stage = LogStage(stage, logs)
     if not logs.rows:  # Ray calls no function on an empty block, so it would never learn the new columns.
         return ray.data.from_arrow(log_stage.no_rows)
     ds, handle = with_own_context(read_logs(logs, stage)), Handle(log_stage)
+    if not verbose:
+        calm_dataset(ds.context, announce=True)
     if stage.needs_episodes:
         return _map_episodes(ds, stage, handle, workers, stage.partitions(logs.rows, logs.size))
     return workers.map_blocks(ds, _apply, handle, min(stage.task_rows, stage.block_rows(logs.size / logs.rows)))

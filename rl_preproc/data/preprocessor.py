@@ -131,6 +131,7 @@ class PolicyPreprocessor(Preprocessor):
         recording: bool | None = None,
         raw_recording: bool = False,
         concurrency: int | None = None,
+        verbose: bool = False,
     ) -> ray.data.Dataset:
         """Files as a lazy Dataset with the policy's columns. It is faster than `transform` after one of Ray's reads.
 
@@ -144,13 +145,14 @@ class PolicyPreprocessor(Preprocessor):
             recording: Whether RLlib wrote the files. By default their columns tell.
             raw_recording: The RLlib recording holds the env's own observations, unchanged by connectors.
             concurrency: The most workers that apply the policy at a time.
+            verbose: Show Ray's full output when the Dataset runs, in place of one line.
         """
         reading = ReadOptions(
             format=format, encoding=encoding, delimiter=delimiter, decimal=decimal, quoting=quoting, recording=recording
         )
         logs = Logs.scan(find_files(paths, format), reading, self.options)
         stage = recorded.fit_stage(self.stage, self.policies.values(), logs.sources, raw_recording)
-        return plan.read(logs, stage, Workers(num_gpus=self.gpu_share, concurrency=concurrency))
+        return plan.read(logs, stage, Workers(num_gpus=self.gpu_share, concurrency=concurrency), verbose)
 
     def _transform(
         self,
