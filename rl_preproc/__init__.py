@@ -13,16 +13,20 @@ from rl_preproc.errors import (
     UnsupportedError,
     UntrustedCodeError,
 )
+from rl_preproc.imports import paused_gc as _paused_gc
 
 if TYPE_CHECKING:
     from rl_preproc.checkpoints.ranking import best_checkpoint, rank_checkpoints
+    from rl_preproc.cluster.connection import start_ray
     from rl_preproc.data.preprocessor import PolicyPreprocessor
     from rl_preproc.evaluation.evaluate import evaluate
     from rl_preproc.evaluation.pictures import plot_learning_curves, plot_returns, record_gif
     from rl_preproc.evaluation.rollouts import rollouts
     from rl_preproc.features.job import generate_features
     from rl_preproc.policy.policy import Policy
-    from rl_preproc.training.trainer import PolicyTorchTrainer, get_policy, get_preprocessor
+    from rl_preproc.training.loader import get_loader
+    from rl_preproc.training.trainer import PolicyTorchTrainer
+    from rl_preproc.training.worker import get_policy, get_preprocessor
 
 # ONNX Runtime reads this when it is imported, and otherwise reports to Microsoft. Each of our workers passes here.
 _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -32,8 +36,10 @@ _HOMES = {
     "Policy": "policy.policy",
     "PolicyPreprocessor": "data.preprocessor",
     "PolicyTorchTrainer": "training.trainer",
-    "get_policy": "training.trainer",
-    "get_preprocessor": "training.trainer",
+    "get_loader": "training.loader",
+    "get_policy": "training.worker",
+    "get_preprocessor": "training.worker",
+    "start_ray": "cluster.connection",
     "best_checkpoint": "checkpoints.ranking",
     "rank_checkpoints": "checkpoints.ranking",
     "evaluate": "evaluation.evaluate",
@@ -58,6 +64,7 @@ __all__ = [
     "best_checkpoint",
     "evaluate",
     "generate_features",
+    "get_loader",
     "get_policy",
     "get_preprocessor",
     "plot_learning_curves",
@@ -65,10 +72,12 @@ __all__ = [
     "rank_checkpoints",
     "record_gif",
     "rollouts",
+    "start_ray",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rl_preproc' has no attribute {name!r}")
-    return getattr(_import_module(f"rl_preproc.{_HOMES[name]}"), name)
+    with _paused_gc():
+        return getattr(_import_module(f"rl_preproc.{_HOMES[name]}"), name)

@@ -24,7 +24,6 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_DATA_DISABLE_PROGRESS_BARS="1",
     RAY_DATA_PARQUET_FOOTER_NUM_ACTORS="1",  # Eight take ten seconds to start for each read.
-    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
     RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",  # It is one more process for each fit, and no node is preempted.
     RAY_idle_worker_killing_time_threshold_ms="60000",  # A new worker takes a second to import Ray Data.
     OMP_WAIT_POLICY="PASSIVE",  # Or torch's idle threads spin on the other pytest worker's core.

@@ -30,12 +30,13 @@ def test_a_pages_code_runs(page, case, start_ray, tmp_path, monkeypatch):
     for folder, name in {"logs": "lstm_previous", "team_logs": "team"}.items():
         pq.write_to_dataset(case(name).golden, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
-    if "import ray" in page.read_text("utf-8") or "rollouts" in page.read_text("utf-8"):
+    is_readme = page.name == "README.md"  # test_calm.py runs its program, in a process of its own.
+    if not is_readme and re.search(r"import ray|from ray|rollouts\(|\.read\(", page.read_text("utf-8")):
         start_ray(2, namespace="docs")  # A new one, whose workers resolve relative paths here.
     else:
         ray.shutdown()
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        if language == "python":
+        if language == "python" and not is_readme:
             exec(code, {"__name__": "__main__"})
         for line in re.findall(r"^rl-preproc (.*)", code, re.MULTILINE):
             result = CliRunner().invoke(main, shlex.split(line))

@@ -1,4 +1,4 @@
-"""Give a table's observation and output columns the forms that `iter_torch_batches` turns into tensors."""
+"""Give a table's columns the forms that become tensors in a training loop."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from ray.data.extensions import ArrowTensorArray
 
-from rl_preproc.spaces import leaves
+from rl_preproc.errors import InputError
+from rl_preproc.spaces import Arrays, leaves
 from rl_preproc.tables import arrays
 from rl_preproc.tables.stage import Stage
 
@@ -57,3 +59,57 @@ class TensorColumns:
             blank = np.nan if nullable or values.dtype.kind == "f" else values.dtype.type(0)
             values = arrays.fill_rows(values, null, blank)
         return {name: ArrowTensorArray.from_numpy(values)}
+
+
+def to_arrays(tables: Sequence[pa.Table], columns: Sequence[str] | None) -> Arrays:
+    """The tables' rows with an array for each column, and for each field of a struct."""
+    tables = [_selected(table, columns) for table in tables]
+    try:
+        table = pa.concat_tables(tables, promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise InputError(
+            f"the dataset's blocks differ in their types ({error}). Cast or leave out that column."
+        ) from error
+    return {name: _to_array(name, column) for name, column in zip(table.column_names, table.columns)}
+
+
+def _selected(table: pa.Table, columns: Sequence[str] | None) -> pa.Table:
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    present, chosen = table.column_names, []
+    for wanted in columns or ():
+        parts = [wanted] if wanted in present else [name for name in present if name.startswith(f"{wanted}.")]
+        if not parts:
+            raise InputError(f"the dataset has no column {wanted!r}; it has {present[:40]}.")
+        chosen += parts
+    return table.select(list(dict.fromkeys(chosen))) if chosen else table
+
+
+def _to_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
+    """Numbers, with NaN for nulls. Text, times and lists of several lengths stay what NumPy makes of them."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if _holds_numbers(kind):
+        shape = _first_shape(column)
+        values, bad = arrays.to_numpy(column, shape, f"column {name!r}")
+        if not bad.any():
+            return values
+        if shape == () or bad.sum() == column.null_count:
+            return arrays.fill_rows(values, bad, np.nan)
+    if isinstance(kind, pa.BaseExtensionType):
+        return np.fromiter(column.to_pylist(), object, len(column))
+    return column.cast(kind).to_numpy()
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return hasattr(kind, "shape") and _holds_numbers(kind.storage_type)
+    if arrays.is_list(kind):
+        return _holds_numbers(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _first_shape(column: pa.ChunkedArray) -> tuple[int, ...]:
+    declared = tuple(getattr(column.type, "shape", [None]))
+    if None not in declared:
+        return declared
+    return arrays.row_shape(column, max(pc.index(column.is_valid(), True).as_py(), 0)) or ()
