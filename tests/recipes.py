@@ -9,7 +9,6 @@ import user_classes as user
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
-from ray.rllib.algorithms.bc.torch.default_bc_torch_rl_module import DefaultBCTorchRLModule
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
@@ -128,6 +127,7 @@ BUILT_IN = {
     "impala": new(IMPALAConfig, action=MultiDiscrete([3, 2]), num_learners=0),
     "marwil": new(MARWILConfig, action=LEVERS),
     "bc": new(BCConfig),
+    "bc_lstm": new(BCConfig, model=LSTM),
     "cql": new(CQLConfig, action=LEVERS, lr=None),
     "iql": new(IQLConfig, action=LEVERS, lr=None),
     "dqn": new(DQNConfig),
@@ -159,8 +159,6 @@ BUILT_IN = {
     "old_dqn_atoms": old(DQNConfig, hiddens=[8], num_atoms=5, **BUFFER),
     "old_sac": old(SACConfig, action=LEVERS, **BUFFER),
 }
-if "get_initial_state" in vars(DefaultBCTorchRLModule):  # Ray 2.53 cannot run a recurrent BC itself.
-    BUILT_IN["bc_lstm"] = new(BCConfig, model=LSTM)
 if importlib.util.find_spec("ray.rllib.algorithms.tqc"):
     BUILT_IN["tqc"] = new(importlib.import_module("ray.rllib.algorithms.tqc").TQCConfig, action=LEVERS)
 TEAMS = {"team": team(), "team_lstm": team(False, LSTM)}

@@ -241,7 +241,7 @@ def test_episodes_may_lie_across_files(features, case, name, monkeypatch):
 def test_the_command_reads_rllibs_own_recordings(case, ray2, tmp_path, episodes):
     case("box")  # Recording it would add to the log.
     config = recipes.RECIPES["box"]().offline_data(output=f"{tmp_path}/in", output_write_episodes=episodes)
-    tune.register_env("recorded", toy_envs.SpaceEnv)  # Ray 2.53 records only an env that has a name.
+    tune.register_env("recorded", toy_envs.SpaceEnv)
     runner = OfflineSingleAgentEnvRunner(config=config.environment("recorded"))
     toy_envs.LOG.clear()
     for _ in range(2):  # The second call goes on in the middle of an episode.

@@ -78,8 +78,8 @@ def _map_episodes(
     ds: Dataset, stage: Stage, handle: Handle[Stage] | Handle[LogStage], workers: Workers, partitions: int | None
 ) -> Dataset:
     context = ds.context
-    if context.shuffle_strategy.name.startswith("SORT"):  # A sort cuts its blocks in the middle of a group.
-        context.shuffle_strategy = getattr(ShuffleStrategy, "SHUFFLE_V2", ShuffleStrategy.HASH_SHUFFLE)
+    # A sort cuts its blocks in the middle of a group, and the older hash shuffle's actors can starve a stream.
+    context.shuffle_strategy = ShuffleStrategy.SHUFFLE_V2
     context.shuffle_input_batch_bytes = BLOCK_BYTES  # By default, one task splits a whole gigabyte.
     if partitions is None:
         partitions = count = context.default_hash_shuffle_parallelism

@@ -46,7 +46,6 @@ class TensorColumns:
         if pa.types.is_struct(kind):
             parts = (self._parts(f"{name}.{field.name}", x, nullable) for field, x in zip(kind, column.flatten()))
             return {key: x for part in parts for key, x in part.items()}
-        # Ray 2.53 reads Arrow's own tensors row by row, and loses their shape.
         is_tensor = isinstance(kind, pa.FixedShapeTensorType)
         shape = self.shapes.get(name) or (tuple(kind.shape) if is_tensor else None)
         if not shape or not (is_tensor or arrays.is_list(kind) or arrays.is_text(kind)):
