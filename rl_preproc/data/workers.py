@@ -12,7 +12,9 @@ from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from rl_preproc.cluster import capacity, gpus
 from rl_preproc.cluster.broadcast import Handle
+from rl_preproc.cluster.connection import is_client
 from rl_preproc.cluster.failures import bounded_attempts
+from rl_preproc.errors import SchedulingError
 
 Work = Callable[[Any, pa.Table], Iterator[pa.Table]]  # Takes the broadcast value and a block.
 
@@ -55,6 +57,11 @@ class Workers:
 
 def with_own_context(ds: Dataset) -> Dataset:
     """A Dataset shares its context with those that it was made from, which must not change."""
+    if is_client():
+        raise SchedulingError(
+            "Ray Data cannot run over ray://. Submit the program with `ray job submit`, or make this call inside a "
+            "Ray task. generate_features and evaluate do work over ray://."
+        )
     ds = Dataset.copy(ds, _deep_copy=True)
     ds.context.raise_original_map_exception = True  # Else an InputError arrives as a UserCodeException.
     return ds
