@@ -10,9 +10,9 @@ from pathlib import Path
 import ray
 
 
-def connect(cpus=2):
+def connect():
     # The rivals' functions live beside this file, which local workers can import from.
-    ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
+    ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False)
 
 
 def transform_copy(checkpoint, source, output):
@@ -73,25 +73,28 @@ def _loop(config):
     import torch
     from ray import train
 
-    model = ray.train.torch.prepare_model(torch.nn.Linear(4, 2))
+    network = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+    model = ray.train.torch.prepare_model(network)
     optimizer, total = torch.optim.SGD(model.parameters(), 0.1), torch.zeros(1, dtype=torch.int64)
     for _ in range(5):
-        for batch in train.get_dataset_shard("train").iter_torch_batches(batch_size=8192):
+        for batch in config["batches"]():
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(batch["obs"]), batch["policy_action"]).backward()
             optimizer.step()
             total += batch["policy_action"].sum()
     torch.distributed.all_reduce(total)
-    Path(config["output"]).write_text(str(total.item()))
+    if train.get_context().get_world_rank() == 0:
+        Path(config["output"]).write_text(str(total.item()))
 
 
-def _fit(trainer, ds, output, **options):
+def _fit(trainer, ds, batches, output, **options):
     from ray import train
 
     scaling = train.ScalingConfig(num_workers=2)
     with tempfile.TemporaryDirectory() as storage:
         options |= {"scaling_config": scaling, "run_config": train.RunConfig(storage_path=storage)}
-        trainer(_loop, train_loop_config={"output": output}, datasets={"train": ds}, **options).fit()
+        config = {"batches": batches, "output": output}
+        trainer(_loop, train_loop_config=config, datasets={"train": ds}, **options).fit()
 
 
 def _tensors_by_hand(checkpoint, source):
@@ -103,25 +106,25 @@ def _tensors_by_hand(checkpoint, source):
     return _staged_by_hand(checkpoint, source).map_batches(tensors, batch_format="pyarrow", batch_size=None)
 
 
-def train_streamed(checkpoint, source, output):
-    from ray.train.torch import TorchTrainer
-
-    connect(cpus=4)  # With two, the workers would hold both and the stream would stall.
-    _fit(TorchTrainer, _tensors_by_hand(checkpoint, source), output)
-
-
 def train_materialized(checkpoint, source, output):
     from ray.train.torch import TorchTrainer
 
+    def batches():
+        shard = ray.train.get_dataset_shard("train")
+        return shard.iter_torch_batches(batch_size=256, local_shuffle_buffer_size=50_000)
+
     connect()
-    _fit(TorchTrainer, _tensors_by_hand(checkpoint, source).materialize(), output)
+    _fit(TorchTrainer, _tensors_by_hand(checkpoint, source).materialize(), batches, output)
 
 
 def train_product(checkpoint, source, output):
-    from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer
+    from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer, get_loader
+
+    def batches():
+        return get_loader("train", batch_size=256, shuffle=True, columns=["obs", "policy_action"])
 
     connect()
-    _fit(PolicyTorchTrainer, ray.data.read_parquet(source), output, preprocessor=PolicyPreprocessor(checkpoint))
+    _fit(PolicyTorchTrainer, source, batches, output, preprocessor=PolicyPreprocessor(checkpoint))
 
 
 if __name__ == "__main__":

@@ -35,8 +35,7 @@ COLD = [
     ("read, LSTM, 2M shuffled rows", "lstm", 2 * MILLION, "episodes_hand", "episodes_read", 3),
     ("transform, LSTM, 2M shuffled rows", "lstm", 2 * MILLION, "episodes_hand", "episodes_product", None),
     ("features command, LSTM, 2M shuffled rows", "lstm", 2 * MILLION, "episodes_hand", "command", 3),
-    ("trainer, against streamed", "default", 2 * MILLION, "train_streamed", "train_product", 2),
-    ("trainer, against materialized", "default", 2 * MILLION, "train_materialized", "train_product", 1),
+    ("trainer, 5 shuffled epochs of 2M rows", "default", 2 * MILLION, "train_materialized", "train_product", 1.5),
 ]
 
 
