@@ -16,6 +16,7 @@ Settings = dict[str, Any]  # As a checkpoint holds them, so each value's type is
 
 MEAN_STD_FILTER = "MeanStdFilter"
 OLD_PREPROCESSOR = "ObsPreprocessor"
+TORCH_MODULE = "torch.nn.Module"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,6 +50,11 @@ class Part:
     def is_old_preprocessor(self) -> bool:
         """Whether it is the old stack's flattening of observations."""
         return self.name == OLD_PREPROCESSOR
+
+    @property
+    def is_torch_module(self) -> bool:
+        """Whether it is the network of `Policy.from_torch`, which RLlib has never seen."""
+        return self.name == TORCH_MODULE
 
     def with_dict_order(self, order: str) -> Part:
         return replace(self, settings={**self.settings, "dict_order": order})

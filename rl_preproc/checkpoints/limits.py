@@ -11,6 +11,8 @@ SPACE_VALUES = 2**25
 HISTORY_STEPS = 1024
 # A declared network may exceed its saved weights by this much; an inference-only file lacks the critic.
 SPARE_PARAMETERS = 50_000_000
+TORCH_CALLS = 20_000
+TORCH_VALUES = 2**28  # In all the results of a saved module's calls, for one row.
 
 
 def require(found: int, limit: int, what: str) -> None:

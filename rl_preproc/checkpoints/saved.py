@@ -11,14 +11,15 @@ import numpy as np
 import safetensors.numpy
 from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints import decoding, limits
 from rl_preproc.checkpoints.description import AgentID, Description, Part
 from rl_preproc.checkpoints.space_formats import read_space, space_as_dict
 from rl_preproc.errors import CheckpointError, OutputError, UnsupportedError
 from rl_preproc.spaces import leaves
 from rl_preproc.storage import Location
 
-FORMAT_VERSION = 1
+# Version 2 adds a torch module's list of calls. Other policies are written as version 1, which every release opens.
+FORMAT_VERSION = 2
 DESCRIPTION = "policy.json"
 
 
@@ -61,6 +62,12 @@ def fingerprint(description: Description) -> str:
 
 
 def write(description: Description, folder: Location) -> None:
+    network = description.network
+    if network.is_torch_module and network.code:
+        raise UnsupportedError(
+            f"a saved policy holds no code, and {network.code.label} cannot do without its own, because "
+            f"{network.settings['why_not_data']}. Change that, or keep its state_dict and call Policy.from_torch again."
+        )
     if description.user_code:
         raise UnsupportedError(
             f"a saved policy holds no code, and this one needs {description.user_code[0].label}. "
@@ -70,13 +77,19 @@ def write(description: Description, folder: Location) -> None:
         raise OutputError(f"{folder} is a file; pass a folder.")
     content, arrays = _encode(description)
     digest = hashlib.sha256(arrays).hexdigest()
-    header = {"format_version": FORMAT_VERSION, "arrays": f"arrays-{digest[:16]}.safetensors", "sha256": digest}
+    header = {"format_version": 1, "arrays": f"arrays-{digest[:16]}.safetensors", "sha256": digest}
+    if network.is_torch_module:  # One changed digit among its calls would still be a valid module.
+        header |= {"format_version": 2, "policy_sha256": _digest(content)}
     earlier = _header(folder)["arrays"] if (folder / DESCRIPTION).is_file() else None
     # The description switches over in one move, so an earlier policy stays whole until the new one is.
     (folder / str(header["arrays"])).replace(arrays)
     (folder / DESCRIPTION).replace(json.dumps({**header, "policy": content}, indent=1).encode())
     if earlier not in (None, header["arrays"]):
         (folder / earlier).delete()
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _header(folder: Location) -> dict[str, Any]:
@@ -95,6 +108,8 @@ class SavedReader:
 
     def __init__(self, folder: Location) -> None:
         header = _header(folder)
+        if header["format_version"] >= 2 and _digest(header["policy"]) != header["policy_sha256"]:
+            raise CheckpointError(f"{folder / DESCRIPTION} is damaged or was edited. Copy or save the policy again.")
         content = decoding.read_bytes(folder / header["arrays"])
         if hashlib.sha256(content).hexdigest() != header["sha256"]:
             raise CheckpointError(f"{folder / header['arrays']} is damaged. Copy or save the policy again.")
@@ -104,12 +119,14 @@ class SavedReader:
         self.module_ids = [self._description.module_id]
         self.agent_ids = [] if self._description.agent_id is None else [self._description.agent_id]
 
-    def _decode(self, value: Any) -> Any:
+    def _decode(self, value: Any, depth: int = 0) -> Any:
+        # A level of a space takes two in JSON, and the description adds a few around it.
+        limits.require(depth, 4 * limits.NESTING, "the nesting of a saved policy")
         if isinstance(value, list):
-            return [self._decode(part) for part in value]
+            return [self._decode(part, depth + 1) for part in value]
         if not isinstance(value, dict):
             return value
-        value = {key: self._decode(part) for key, part in value.items()}
+        value = {key: self._decode(part, depth + 1) for key, part in value.items()}
         if "$array" in value:
             return self._arrays[value["$array"]]
         if "$space" in value:

@@ -31,6 +31,10 @@ def with_sent_actions(policy: Description) -> Description:
     return replace(policy, action_space=map_leaves(policy.action_space, widened), float16_actions=narrow)
 
 
+def _starts_elsewhere(leaf: Leaf) -> bool:
+    return bool(np.any(getattr(leaf.space, "start", 0)))
+
+
 class ActionSteps(torch.nn.Module):
     def __init__(self, policy: Description, module: torch.nn.Module) -> None:
         super().__init__()
@@ -39,7 +43,7 @@ class ActionSteps(torch.nn.Module):
         self.leaf_names = [leaf.name for leaf in parts]
         self.scalers = torch.nn.ModuleList(_Scaler(leaf, policy) for leaf in parts)
         # Whether an env action tells the network's. RLlib sends a choice's index even where its space starts elsewhere.
-        shifted = any(np.any(getattr(leaf.space, "start", 0)) for leaf in parts)
+        shifted = not policy.network.is_torch_module and any(map(_starts_elsewhere, parts))
         self.can_be_undone = not policy.action_steps and not shifted
         self.connectors = []
         for part in policy.action_steps:
@@ -106,6 +110,9 @@ class _Scaler(torch.nn.Module):
         space = leaf.space
         self.space, self.dtype = space, torch_dtype(space.dtype)
         self.unsquash = self.clip = False
+        self.shifts = policy.network.is_torch_module and _starts_elsewhere(leaf)
+        if self.shifts:
+            self.start = torch.nn.Buffer(torch.tensor(space.start))
         if isinstance(space, Box):
             # RLlib unsquashes only float32 and float64.
             self.unsquash = bool(policy.unsquash) and space.is_bounded() and leaf.name not in policy.float16_actions
@@ -121,11 +128,15 @@ class _Scaler(torch.nn.Module):
         return raw.to(self.dtype)
 
     def to_env(self, raw: torch.Tensor) -> torch.Tensor:
+        if self.shifts:
+            return raw + self.start
         if self.unsquash:
             raw = unsquash(raw, self.low, self.high)
         return torch.minimum(torch.maximum(raw, self.low), self.high) if self.clip else raw
 
     def to_raw(self, action: torch.Tensor) -> torch.Tensor:
+        if self.shifts:
+            return action - self.start
         if not self.unsquash:
             return action
         span = torch.where(self.high > self.low, self.high - self.low, torch.ones_like(self.low))

@@ -17,7 +17,8 @@ USER_CODE = "user code"
 
 def class_for(part: Part, package: str, kind: str) -> Any:
     """The `Component` in one of the package's files whose `rllib_names` hold the part's."""
-    found = _classes(package).get(USER_CODE if part.code else part.name)
+    is_users_rllib_class = part.code and not part.is_torch_module
+    found = _classes(package).get(USER_CODE if is_users_rllib_class else part.name)
     if found is None:
         raise UnsupportedError(f"the {kind} {part.name} is not supported; docs/checkpoints.md lists what is.")
     return found

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +44,8 @@ class Graph(torch.nn.Module):
         for part, step in zip(policy.observation_steps, self.steps[:-1]):
             if step.must_be_last:
                 raise UnsupportedError(f"connectors after {part.name} are not supported.")
-        self.components: Any = torch.nn.ModuleList([*self.steps, self.network])
+        self.components: list[Component] = [*self.steps, self.network]
+        self.observation_steps = torch.nn.ModuleList(self.steps)  # So that their statistics move with the graph.
         self.needs_prev_action = any(part.needs_prev_action for part in self.components)
         self.needs_prev_reward = any(part.needs_prev_reward for part in self.components)
         self.initial_state = self._initial_state()
@@ -74,7 +74,6 @@ class Graph(torch.nn.Module):
         return graph
 
     def _initial_state(self) -> Arrays:
-        component: Component
         state: Arrays = {}
         for component in self.components:
             state |= component.initial_state()

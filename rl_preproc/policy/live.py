@@ -11,16 +11,14 @@ from numpy.typing import ArrayLike
 
 from rl_preproc.errors import InputError
 from rl_preproc.graph import names
+from rl_preproc.policy import arguments
 from rl_preproc.policy.values import NOT_FINITE, as_array, conform, expectation
 from rl_preproc.runtime.noise import hash_rows, uniform
 from rl_preproc.runtime.program import Program
-from rl_preproc.spaces import Arrays, Leaf, format_space, leaves, nest, pick, unbounded
+from rl_preproc.spaces import Arrays, Leaf, format_space, leaves, nest, pick
 
 # An array or tensor with a row axis, a dict or tuple of them, or a sequence of rows.
 Batch = ArrayLike | Mapping[Any, "Batch"] | Sequence["Batch"]
-
-NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "..."})()
-REWARD = [Leaf(names.PREV_REWARD, (), unbounded(()))]
 
 
 def predict(
@@ -35,30 +33,22 @@ def predict(
 ) -> dict[str, Any]:
     feed = read(program, program.observed, obs, "obs")
     rows = len(feed[program.observed[0].name])
-    if action is not None and not names.scoring(program.outputs):
-        raise InputError(
-            f"action was passed, but none of {list(program.outputs)} depends on it. Ask for 'q_logged', the critic's "
-            "Q of that action, or for 'logp'; or leave it out."
-        )
+    arguments.check_action(program.outputs, action)
     if seed is not None and names.NOISE not in program.inputs:
         raise InputError("seed was passed, but only 'sampled_action' is random. Ask for that, or leave seed out.")
     if not program.initial_state:
-        _refuse_history(state, prev_action, prev_reward)
+        arguments.refuse_history(state, prev_action, prev_reward)
     if len(program.inputs) > 1:
         if names.NOISE in program.inputs:
             if seed is None:
                 seed = secrets.randbits(64)
             keys = hash_rows([np.arange(rows), *feed.values()], rows, seed)
             feed[names.NOISE] = uniform(keys, program.inputs[names.NOISE].shape[0])
-        if output := names.scoring(program.outputs):
-            if action is None:
-                raise InputError(f"the output {output!r} needs the actions to score; pass action=...")
+        if action is not None:
             feed |= read(program, leaves(program.action_space, names.LOGGED_ACTION), action, "action")
         if program.initial_state:
             feed |= _memory(program, rows, state, prev_action, prev_reward)
-        for name, values in feed.items():
-            if len(values) != rows:
-                raise InputError(f"{name} has {len(values)} rows, but the observations have {rows}.")
+        arguments.check_rows(feed, rows)
     found = run(program, feed, rows)
     result = {
         name: found[name] if name in found else nest(space, name, found) for name, space in program.outputs.items()
@@ -73,15 +63,6 @@ def run(program: Program, feed: Arrays, rows: int) -> Arrays:
     if np.count_nonzero(finite := found.pop(names.FINITE)) < rows:
         raise InputError(f"row {finite.argmin()} {NOT_FINITE}.")
     return found
-
-
-def _refuse_history(state: Arrays | None, prev_action: Batch | None, prev_reward: ArrayLike | None) -> None:
-    has_state = state is not NO_STATE and state is not None and len(state) > 0
-    if has_state or prev_action is not None or prev_reward is not None:
-        raise InputError(
-            "this policy has no memory, so it would ignore state, prev_action and prev_reward. Pass them only where "
-            "policy.has_memory is true."
-        )
 
 
 def read(program: Program, parts: list[Leaf], value: Any, label: str) -> Arrays:
@@ -125,21 +106,14 @@ def _read_state(program: Program, rows: int, state: Arrays) -> Arrays:
 def _memory(
     program: Program, rows: int, state: Arrays | None, prev_action: Batch | None, prev_reward: ArrayLike | None
 ) -> Arrays:
-    if state is NO_STATE:
-        raise InputError(
-            "this policy has memory, so each row is one step of its own episode. Pass state=None on the first "
-            "step and result['state'] after it. For logged episodes use PolicyPreprocessor."
-        )
+    arguments.require_state(state)
     feed = program.start(rows) if state is None else _read_state(program, rows, state)
-    if program.needs_prev_action and prev_action is not None:
-        feed |= read(program, leaves(program.action_space, names.PREV_ACTION), prev_action, "prev_action")
-    elif program.needs_prev_action and "sampled_action" in program.outputs and feed[names.STATE_IN + "started"].any():
-        raise InputError(
-            "this policy reads the last action, and the state holds the greedy one, not the sample. After the first "
-            "step pass prev_action=..., the action that the env received."
-        )
+    started = feed.get(names.STATE_IN + "started")
+    if program.needs_prev_action:
+        arguments.check_prev_action(program.outputs, prev_action, started)
+        if prev_action is not None:
+            feed |= read(program, leaves(program.action_space, names.PREV_ACTION), prev_action, "prev_action")
     if program.needs_prev_reward:
-        if prev_reward is None and feed[names.STATE_IN + "started"].any():
-            raise InputError("this policy reads the last reward; pass prev_reward=... after the first step.")
-        feed |= read(program, REWARD, np.zeros(rows) if prev_reward is None else prev_reward, "prev_reward")
+        arguments.check_prev_reward(prev_reward, started)
+        feed |= read(program, arguments.REWARD, np.zeros(rows) if prev_reward is None else prev_reward, "prev_reward")
     return feed

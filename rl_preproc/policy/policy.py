@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,15 +23,18 @@ from rl_preproc.graph import names
 from rl_preproc.graph.notices import without_rllib_notices
 from rl_preproc.imports import paused_gc
 from rl_preproc.policy import live
+from rl_preproc.policy.arguments import NO_STATE
 from rl_preproc.policy.loading import LoadOptions
 from rl_preproc.runtime.program import Program
 from rl_preproc.spaces import Arrays, format_space
 from rl_preproc.storage import Location
 
 if TYPE_CHECKING:
+    import torch
     from ray.rllib.core.rl_module import RLModule
 
     from rl_preproc.graph.graph import Graph
+    from rl_preproc.policy.layer import PolicyLayer
 
 
 class Policy:
@@ -47,7 +51,7 @@ class Policy:
 
     def __init__(self, description: Description, device: str = "cpu") -> None:
         if not isinstance(description, Description):
-            raise InputError("a Policy is not built directly; call Policy.from_checkpoint(source).")
+            raise InputError("a Policy is not built directly; call Policy.from_checkpoint or Policy.from_torch.")
         if not re.fullmatch(r"cpu|cuda(:\d+)?", device := str(device)):
             raise InputError(f"device={device!r} is not supported; use 'cpu' or 'cuda'.")
         if code := next((code for code in description.user_code if code.cls is None), None):
@@ -105,40 +109,74 @@ class Policy:
         )
         return cls(options.read_policy(options.open(source)), device)
 
+    @classmethod
+    def from_torch(
+        cls,
+        module: torch.nn.Module,
+        observation_space: Space,
+        action_space: Space,
+        device: str = "cpu",
+        *,
+        env_id: str | None = None,
+        env_config: Mapping[str, object] | None = None,
+    ) -> Policy:
+        """Make a policy of a copy of any torch module, in eval mode.
+
+        Example:
+            >>> Policy.from_torch(torch.nn.Linear(4, 2), env.observation_space, env.action_space).save("linear")
+
+        Args:
+            module: Takes N raw observations: a tensor, or a dict or tuple of them. For Discrete and MultiDiscrete
+                actions it returns (N, choices) logits, parts side by side. For a Box it returns the action as the env
+                receives it, which is neither scaled nor clipped.
+            observation_space: What the env gives.
+            action_space: Discrete, MultiDiscrete, or a Box of floats.
+            device: "cpu" or "cuda".
+            env_id: The gymnasium id that `evaluate` and `rollouts` use by default.
+            env_config: The arguments of that env.
+        """
+        from rl_preproc.policy.from_torch import describe_module
+
+        return cls(describe_module(module, observation_space, action_space, env_id, env_config), device)
+
     @cached_property
     def graph(self) -> Graph:
-        return self._build_graph()
-
-    @paused_gc()
-    def _build_graph(self) -> Graph:
-        from rl_preproc.graph.graph import Graph
-        from rl_preproc.graph.torch_state import default_torch_state
-
-        try:
-            with default_torch_state(), without_rllib_notices():
-                return Graph(self.description)
-        except RLPreprocError:
-            raise
-        except Exception as error:
-            parts = [code.label for code in self.description.user_code] or [self.description.network.name]
-            raise CheckpointError(
-                f"cannot build and run {', '.join(parts)} from what was saved: {type(error).__name__}: {error}"
-            ) from error
+        return build_graph(self.description)
 
     @cached_property
     def module(self) -> RLModule:
         """A copy of the torch RLModule, on the CPU. It takes observations that have been through the steps.
 
-        Training it leaves the policy as it was.
+        Training it leaves the policy as it was; `layer` is the way to fine-tune. For a policy from `from_torch` it
+        is a plain torch module, whose weights have the original's names.
         """
-        return self._build_graph().network.module
+        return build_graph(self.description).network.module
+
+    def layer(self, outputs: str | Sequence[str] = ("embedding",), trainable: bool = False) -> PolicyLayer:
+        """The policy as a differentiable `torch.nn.Module` with weights of its own, on the CPU until it is moved.
+
+        Example:
+            >>> policy.layer(["embedding"])(obs)["embedding"]
+
+        Args:
+            outputs: Names from `available_outputs`.
+            trainable: Whether the weights that these outputs depend on require gradients. Gradients reach the
+                observations either way. `layer.to_policy()` turns the trained weights into a new policy.
+        """
+        from rl_preproc.policy.layer import PolicyLayer
+
+        return PolicyLayer(self.description, names.checked(outputs, self.available_outputs), trainable, self.device)
 
     def _warn_of_a_trained_module(self) -> None:
         if "module" not in vars(self):
             return
         own = self.graph.network.module.state_dict()
         if not all(x.cpu().equal(own[name]) for name, x in self.module.state_dict().items() if name in own):
-            warnings.warn("policy.module is a copy, and the changes to its weights are not stored.", stacklevel=3)
+            warnings.warn(
+                "policy.module is a copy, and the changes to its weights are not stored. To fine-tune, train "
+                "layer = policy.layer(outputs, trainable=True), and store layer.to_policy().",
+                stacklevel=3,
+            )
 
     @property
     def observation_space(self) -> Space:
@@ -148,6 +186,16 @@ class Policy:
     @property
     def action_space(self) -> Space:
         return self.description.action_space
+
+    @property
+    def env_id(self) -> str | None:
+        """The env that the policy names, if it names one."""
+        return self.description.env_id
+
+    @property
+    def env_config(self) -> dict[str, object] | None:
+        """That env's arguments, or None where they are not known in full."""
+        return copy.deepcopy(self.description.env_config)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -178,7 +226,7 @@ class Policy:
         obs: live.Batch,
         outputs: str | Sequence[str] = ("action",),
         *,
-        state: Arrays | None = live.NO_STATE,
+        state: Arrays | None = NO_STATE,
         prev_action: live.Batch | None = None,
         prev_reward: ArrayLike | None = None,
         action: live.Batch | None = None,
@@ -234,3 +282,21 @@ class Policy:
     def __repr__(self) -> str:
         name = self.description.algorithm or self.description.network.name
         return f"Policy({name}, {format_space(self.observation_space)} -> {format_space(self.action_space)})"
+
+
+@paused_gc()
+def build_graph(description: Description) -> Graph:
+    """A graph with weights of its own."""
+    from rl_preproc.graph.graph import Graph
+    from rl_preproc.graph.torch_state import default_torch_state
+
+    try:
+        with default_torch_state(), without_rllib_notices():
+            return Graph(description)
+    except RLPreprocError:
+        raise
+    except Exception as error:
+        parts = [code.label for code in description.user_code] or [description.network.name]
+        raise CheckpointError(
+            f"cannot build and run {', '.join(parts)} from what was saved: {type(error).__name__}: {error}"
+        ) from error

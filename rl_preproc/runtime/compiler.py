@@ -6,6 +6,7 @@ import contextlib
 import io
 import warnings
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -65,7 +66,8 @@ def compile_for_one_episode(graph: Graph, outputs: tuple[str, ...]) -> Runner | 
 
 def _measure(graph: Graph, row: Arrays, outputs: tuple[str, ...]) -> tuple[Arrays, int, int]:
     """One row's result, its multiplications, and the widest layer that it passes through."""
-    cost, width = 0, max(x.size for x in row.values())
+    cost = graph.network.multiplications
+    width = max(graph.network.width, *(x.size for x in row.values()))
 
     def note(layer: Any, args: object, result: torch.Tensor) -> None:
         nonlocal cost, width
@@ -114,14 +116,17 @@ def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> by
                     raise ValueError(f"{name} differs from the RLModule's")
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
-        raise UnsupportedError(f"{policy.network.name} cannot be compiled to ONNX: {reason}.") from error
+        label = policy.network.code.label if policy.network.code else policy.network.name
+        raise UnsupportedError(f"{label} cannot be compiled to ONNX: {reason}.") from error
     return model
 
 
 def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
     inputs, results, buffer = list(feed), list(graph.compute(feed, outputs)), io.BytesIO()
     fixed = (names.STATE_IN, names.STATE_OUT) if graph.along_time else ()
-    with warnings.catch_warnings(), torch.no_grad():
+    # On a failure the exporter logs its whole graph to stdout, where a command may be printing JSON.
+    without_log = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
+    with warnings.catch_warnings(), torch.no_grad(), without_log:
         warnings.simplefilter("ignore")
         if graph.policy.network.code:
             # A trace keeps only the branch that it took, and a check on random rows may never take the other.

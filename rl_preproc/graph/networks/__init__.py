@@ -27,6 +27,9 @@ class Network(Component):
     module: Any
     distribution: Any = None
     offers: set[str]
+    trainable: list[str]  # The parameters that it was built to learn.
+    # For one row, where the module has no layers that the compiler could measure.
+    multiplications = width = 0
 
     def __init__(self, policy: Description) -> None:
         super().__init__()
@@ -38,12 +41,18 @@ class Network(Component):
         """The critic's Q for flat, raw Box actions, one number a row. Needed where `offers` has "q_logged"."""
         raise NotImplementedError
 
+    def saved_weights(self) -> dict[str, torch.Tensor]:
+        """The present weights, by the names that they have in the description."""
+        return self.module.state_dict()
+
 
 def build_network(policy: Description) -> Network:
     cls = class_for(policy.network, __name__, "network")
     # Building draws initial weights, which must not move the caller's random state.
     with torch.random.fork_rng(devices=[]), _bounded(sum(w.size for w in policy.weights.values())):
-        return cls(policy).eval().requires_grad_(False)
+        network = cls(policy)
+    network.trainable = [name for name, weight in network.named_parameters() if weight.requires_grad]
+    return network.eval().requires_grad_(False)
 
 
 @contextmanager

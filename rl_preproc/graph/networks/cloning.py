@@ -21,9 +21,13 @@ class BehaviourCloning(RLModuleNetwork):
         self.build(DefaultBCTorchRLModule, policy)
         # Earlier Ray versions called the two parts `encoder` and `pi`.
         renamed = {re.sub(r"^pi\.", "_pi_head.", re.sub(r"^encoder", "_encoder", k)): k for k in policy.weights}
+        self.saved_names = renamed
         load_weights(self.module, {new: policy.weights[old] for new, old in renamed.items()})
         self.distribution = Distribution(policy.action_space)
         self.offers = {"dist_inputs", "embedding"}
+
+    def saved_weights(self) -> dict[str, torch.Tensor]:
+        return {self.saved_names.get(name, name): weight for name, weight in self.module.state_dict().items()}
 
     def forward(self, obs: torch.Tensor, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         encoder, head = self.module.children()

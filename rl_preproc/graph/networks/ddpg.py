@@ -14,8 +14,8 @@ from rl_preproc.spaces import flat_width
 class _Squash(torch.nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.low_action = torch.nn.Parameter(torch.zeros(size))
-        self.action_range = torch.nn.Parameter(torch.zeros(size))
+        self.low_action = torch.nn.Buffer(torch.zeros(size))
+        self.action_range = torch.nn.Buffer(torch.zeros(size))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.low_action + self.action_range * torch.sigmoid(2 * x)

@@ -58,6 +58,9 @@ class OldStackNetwork(Network):
     def build(self) -> torch.nn.Module:
         raise NotImplementedError
 
+    def saved_weights(self) -> dict[str, torch.Tensor]:
+        return self.module.model.state_dict()
+
     def tempered(self, logits: torch.Tensor) -> torch.Tensor:
         """RLlib divides the logits by a temperature in place, so it also records them divided."""
         return logits / self.settings["temperature"] if "temperature" in self.settings else logits

@@ -1,0 +1,1 @@
+"""A torch module as plain data: the list of torch functions that it calls, which runs without the module's class."""
