@@ -43,7 +43,7 @@ class ActionSteps(torch.nn.Module):
         self.leaf_names = [leaf.name for leaf in parts]
         self.scalers = torch.nn.ModuleList(_Scaler(leaf, policy) for leaf in parts)
         # Whether an env action tells the network's. RLlib sends a choice's index even where its space starts elsewhere.
-        shifted = not policy.network.is_torch_module and any(map(_starts_elsewhere, parts))
+        shifted = any(map(_starts_elsewhere, parts)) and not policy.network.is_torch_module
         self.can_be_undone = not policy.action_steps and not shifted
         self.connectors = []
         for part in policy.action_steps:
@@ -110,7 +110,7 @@ class _Scaler(torch.nn.Module):
         space = leaf.space
         self.space, self.dtype = space, torch_dtype(space.dtype)
         self.unsquash = self.clip = False
-        self.shifts = policy.network.is_torch_module and _starts_elsewhere(leaf)
+        self.shifts = _starts_elsewhere(leaf) and policy.network.is_torch_module
         if self.shifts:
             self.start = torch.nn.Buffer(torch.tensor(space.start))
         if isinstance(space, Box):
