@@ -418,6 +418,6 @@ def test_a_saved_policy_has_no_pickle_and_notices_damage(case, tmp_path):
     os.truncate(next(tmp_path.glob("*.safetensors")), 100)
     with pytest.raises(CheckpointError, match="damaged"):
         Policy.from_checkpoint(tmp_path)
-    (tmp_path / "policy.json").write_text('{"format_version": 2}')
+    (tmp_path / "policy.json").write_text('{"format_version": 3}')
     with pytest.raises(UnsupportedError, match="Upgrade"):
         Policy.from_checkpoint(tmp_path)
