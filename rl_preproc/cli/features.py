@@ -7,6 +7,8 @@ import click
 from rl_preproc.cli import options
 from rl_preproc.defaults import RESOURCE_TIMEOUT_S
 
+_MOST_NAMES = 30
+
 
 def _column(name: str, text: str) -> Any:
     return click.option(f"--{name}-column", f"--{name}", f"{name}_column", metavar="COL", help=text)
@@ -30,6 +32,7 @@ def _column(name: str, text: str) -> Any:
 @options.outputs
 @click.option("--overwrite", is_flag=True, help="Replace a different job's result, once the new one is whole.")
 @click.option("--prefix", default="policy_", show_default=True, help="What new columns' names start with.")
+@click.option("--split-vectors", is_flag=True, help="A column for each number: policy_embedding_0, ...")
 @_column("episode", "Episode ids, for a policy with memory.")
 @_column("step", "0, 1, 2, ... within each episode.")
 @_column("action", "The logged action, as the env received it.")
@@ -77,4 +80,10 @@ def features(checkpoint: str, input: str, output: str, obs_column: list[str], **
         click.echo(f"An earlier run had done {result.rows - result.new_rows:,} of them.")
     if result.bad_rows:
         click.echo(f"{result.bad_rows:,} bad rows have null outputs.")
-    click.echo(f"Columns: {result.columns}")
+    click.echo(f"Columns: {_shortened(result.columns)}")
+
+
+def _shortened(names: list[str]) -> str:
+    if len(names) <= _MOST_NAMES + 1:
+        return str(names)
+    return f"[{', '.join(map(repr, names[:_MOST_NAMES]))}, ..., {names[-1]!r}], {len(names):,} in all"

@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import ray
 from ray.data import Preprocessor
 
-from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.sources import CheckpointSource, PathOrURI
 from rl_preproc.cluster import gpus
 from rl_preproc.cluster.broadcast import Broadcast
-from rl_preproc.data import plan
+from rl_preproc.data import plan, stored
 from rl_preproc.data.workers import Workers
-from rl_preproc.errors import InputError, UnsupportedError
+from rl_preproc.errors import InputError
 from rl_preproc.logs import recorded
 from rl_preproc.logs.files import Paths, find_files
 from rl_preproc.logs.logs import Logs
 from rl_preproc.logs.readers import ReadOptions
 from rl_preproc.policy.agents import Agents, PolicySource
-from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
 from rl_preproc.tables import batches
 from rl_preproc.tables.options import ColumnOptions
 from rl_preproc.tables.stage import Stage
 
-FORMAT_VERSION = 1
-_SETTINGS = "preprocessor.json"
+if TYPE_CHECKING:
+    from rl_preproc.data.chains import StorableChain
 
 
 class PolicyPreprocessor(Preprocessor):
@@ -53,6 +50,7 @@ class PolicyPreprocessor(Preprocessor):
         seed: Fixes the draws of `sampled_action`.
         raw_actions: The logged actions are the network's own, before unsquashing, as in RLlib's recordings.
         on_bad_rows: "error", or "null" to give null outputs to rows that have no valid input.
+        split_vectors: Give each number of a vector its own column, as in policy_embedding_0, for scalers and trees.
         num_gpus: The share of a GPU that each worker takes, for a policy on "cuda". By default a whole one where
             the cluster has several, and else a quarter.
         **loading: Further arguments of `Policy.from_checkpoint`, where `policy` is a source.
@@ -75,6 +73,7 @@ class PolicyPreprocessor(Preprocessor):
         *,
         raw_actions: bool = False,
         on_bad_rows: str = "error",
+        split_vectors: bool = False,
         num_gpus: float | None = None,
         **loading: Any,
     ) -> None:
@@ -91,6 +90,7 @@ class PolicyPreprocessor(Preprocessor):
             seed=seed,
             raw_actions=raw_actions,
             on_bad_rows=on_bad_rows,
+            split_vectors=split_vectors,
         )
         if num_gpus is not None and not 0 < num_gpus <= 1:
             raise InputError(f"num_gpus is {num_gpus}; expected a share of one GPU, above 0 and up to 1.")
@@ -117,7 +117,7 @@ class PolicyPreprocessor(Preprocessor):
         return self.options.inputs
 
     def get_output_columns(self) -> list[str]:
-        return self.options.added
+        return list(self.stage.added)
 
     def read(
         self,
@@ -181,26 +181,29 @@ class PolicyPreprocessor(Preprocessor):
 
     def save(self, folder: PathOrURI) -> None:
         """Store the policy with its column settings, as in a Train checkpoint's folder. No pickle, no code."""
-        root = Location.of(folder)
-        for index, policy in enumerate(self.policies.values()):
-            policy.save(root / f"policy_{index}")
-        settings = dataclasses.asdict(self.options)
-        content = {"format_version": FORMAT_VERSION, "agents": list(self.policies), "settings": settings}
-        (root / _SETTINGS).replace(json.dumps(content, indent=1).encode())
+        stored.write(stored.PolicyStep(self.policies, self.options), Location.of(folder))
 
     @classmethod
-    def load(cls, folder: CheckpointSource, device: str = "cpu") -> PolicyPreprocessor:
-        """Open what `save` wrote, from a path, a URI or a Ray Train `Checkpoint`."""
-        root = Location.of(folder)
-        with decoding.reading(root / _SETTINGS):
-            content = json.loads(decoding.read_bytes(root / _SETTINGS))
-            if content["format_version"] > FORMAT_VERSION:
-                raise UnsupportedError(f"{root} was written by a later release. Upgrade rl-preproc.")
-            policies = {
-                agent: Policy.from_checkpoint(root / f"policy_{index}", device=device)
-                for index, agent in enumerate(content["agents"])
-            }
-            return cls(policies.get(None) or policies, **content["settings"])
+    def load(
+        cls, folder: CheckpointSource, device: str = "cpu", trust_code: bool = False
+    ) -> PolicyPreprocessor | StorableChain:
+        """Open what `save` wrote: a `PolicyPreprocessor`, or a `Chain` that has `read` and `save` too.
+
+        Args:
+            folder: A path, a URI, or a Ray Train `Checkpoint` or `Result`.
+            device: "cpu" or "cuda".
+            trust_code: Unpickle a Chain's steps other than policies, which can run any code.
+        """
+        from rl_preproc.data.chains import StorableChain  # That module imports this one.
+
+        def build(step: stored.Step) -> Preprocessor:
+            if isinstance(step, list):
+                return StorableChain(*map(build, step))
+            if isinstance(step, stored.PolicyStep):
+                return cls(step.policies.get(None) or step.policies, **dataclasses.asdict(step.options))
+            return step
+
+        return build(stored.read(Location.of(folder), device, trust_code))
 
     def __repr__(self) -> str:
         return f"PolicyPreprocessor({self.policy!r}, {self.options.inputs} -> {self.options.added})"

@@ -29,11 +29,14 @@ from rl_preproc.policy.agents import Agents, PolicySource
 from rl_preproc.runtime.threads import in_threads, usable_cores
 from rl_preproc.storage import Location
 from rl_preproc.tables import arrays
-from rl_preproc.tables.options import ColumnOptions
+from rl_preproc.tables.options import FIRST_OPTIONS, ColumnOptions, stored_settings
 from rl_preproc.tables.stage import Stage
 
 Options = TypeVar("Options", ColumnOptions, ReadOptions)
 Engine = Callable[[Sequence[Task]], Generator[int, None, None]]  # Yields the rows that each task finished.
+
+# Those of the first release, which are part of every job's id. A new option does not belong here.
+_FIRST_READ_OPTIONS = ("format", "encoding", "delimiter", "decimal")
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ def generate_features(
     job = Job(
         policy_fingerprint=policies[None].fingerprint if None in policies else fingerprints,
         inputs=[{"path": file.location.key, "size": file.size, "modified_ns": file.modified_ns} for file in files],
-        settings=dataclasses.asdict(columns) | _stored(reading),
+        settings=stored_settings(columns, FIRST_OPTIONS) | stored_settings(reading, _FIRST_READ_OPTIONS),
     )
     folder, new_rows = Folder(root, job, overwrite), 0
     with folder.locked():
@@ -109,15 +112,6 @@ def generate_features(
 def _take(cls: type[Options], options: dict[str, Any]) -> Options:
     names = [field.name for field in dataclasses.fields(cls) if field.name in options]
     return cls(**{name: options.pop(name) for name in names})
-
-
-def _stored(reading: ReadOptions) -> dict[str, object]:
-    """The settings make a job's id, so those that the first release lacked count only when they are given."""
-    stored = dataclasses.asdict(reading)
-    for name in ("quoting", "recording"):
-        if stored[name] is None:
-            del stored[name]
-    return stored
 
 
 def _wants_ray(engine: str | None, address: str | None) -> bool:
@@ -189,7 +183,7 @@ def _publish(stage: LogStage, folder: Folder, count: int, total: int) -> Manifes
     if options.on_bad_rows == "null":
         for part in parts.values():
             with part.file.open() as stream:
-                batches = pq.ParquetFile(stream).iter_batches(columns=options.added[:1])
+                batches = pq.ParquetFile(stream).iter_batches(columns=stage.stage.added[:1])
                 bad_rows += sum(arrays.count_bad(batch[0]) for batch in batches)
     manifest = Manifest(
         **folder.job.model_dump(),

@@ -30,7 +30,7 @@ def apply(stage: Stage, batch: Batch) -> Batch:
             f"expected an Arrow table, a pandas DataFrame or a dict of arrays, but got {type(batch)}. Convert a "
             "Polars frame with .to_arrow(), pass a Ray Dataset to transform, and a bare array to Policy.predict."
         )
-    stage.options.check_names(list(map(str, batch)))
+    stage.check_names(list(map(str, batch)))
     columns, needed = {}, set(stage.options.inputs)
     for label in batch:
         if str(label) in needed:
@@ -41,12 +41,62 @@ def apply(stage: Stage, batch: Batch) -> Batch:
         elif "sampled_action" in stage.options.outputs:  # Other columns tell rows apart.
             with contextlib.suppress(*_UNREADABLE):
                 columns[str(label)] = to_arrow(batch[label])
-    if len({len(column) for column in columns.values()}) > 1:
-        raise InputError(f"the columns differ in length: { ({name: len(x) for name, x in columns.items()}) }.")
-    added = dict(zip(stage.options.added, stage.compute(pa.table(columns))))
+    _check_lengths(columns)
+    added = dict(zip(stage.added, stage.compute(pa.table(columns))))
     if isinstance(batch, Mapping):
         return {**batch, **{name: to_numpy(column) for name, column in added.items()}}
-    return batch.assign(**{name: _cells(to_numpy(column)) for name, column in added.items()})
+    cells = {name: _cells(to_numpy(column)) for name, column in added.items()}
+    return _beside(batch, cells) if stage.options.split_vectors else batch.assign(**cells)
+
+
+def _beside(frame: pd.DataFrame, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    """`assign` for hundreds of columns, which it would insert one by one, with a warning for each."""
+    added = pd.DataFrame(columns, index=frame.index).rename_axis(columns=frame.columns.name)
+    result = pd.concat([frame, added], axis=1)
+    result.attrs = frame.attrs
+    return result
+
+
+def to_table(batch: Mapping[Any, Any]) -> pa.Table:
+    """Every column of a dict of arrays or lists."""
+    columns = {}
+    for label, values in batch.items():
+        try:
+            columns[str(label)] = to_arrow(values)
+        except _UNREADABLE as error:
+            raise InputError(f"cannot read column {label!r} as values of one form, one a row: {error}") from error
+    _check_lengths(columns)
+    return pa.table(columns)
+
+
+def to_dict(batch: Batch) -> dict[str, Any]:
+    """A dict of arrays, in which a column of vectors has a second axis."""
+    if isinstance(batch, pd.DataFrame):
+        return {name: _stacked(np.asarray(column)) for name, column in batch.items()}
+    if isinstance(batch, pa.Table):
+        return {name: _values(arrays.contiguous(column)) for name, column in zip(batch.column_names, batch.columns)}
+    return dict(batch)
+
+
+def _values(column: pa.Array) -> Any:
+    if pa.types.is_struct(column.type) or isinstance(column.type, pa.FixedShapeTensorType):
+        return to_numpy(column)
+    return _stacked(np.array(column.to_numpy(zero_copy_only=False)))
+
+
+def _stacked(cells: np.ndarray) -> np.ndarray:
+    if cells.dtype != object:
+        return cells
+    shapes = {getattr(cell, "shape", ()) for cell in cells}
+    if len(shapes) != 1 or shapes == {()}:
+        return cells
+    return np.stack([np.asarray(cell) for cell in cells])
+
+
+def _check_lengths(columns: Mapping[str, arrays.Column]) -> None:
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"the columns differ in length: {lengths}.")
 
 
 def to_arrow(values: Any, stack: Callable[[np.ndarray], pa.Array] = arrays.from_numpy) -> arrays.Column:

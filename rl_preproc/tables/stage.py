@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from gymnasium.spaces import Space
 
 from rl_preproc.errors import InputError
 from rl_preproc.graph import names
@@ -21,7 +23,8 @@ from rl_preproc.tables import arrays
 from rl_preproc.tables.columns import ColumnValues, bad_row_error
 from rl_preproc.tables.episodes import Episodes
 from rl_preproc.tables.identity import row_identity
-from rl_preproc.tables.options import ColumnOptions
+from rl_preproc.tables.options import ColumnOptions, check_free
+from rl_preproc.tables.scalars import ScalarColumns
 
 # The rows that one task holds at a time, with their outputs.
 BLOCK_BYTES = 2**26
@@ -42,7 +45,17 @@ class Stage:
             for option, reason in program.required_columns.items():
                 if getattr(options, option) is None:
                     raise InputError(f"{reason}; pass {option} (--{option.replace('_', '-')}).")
-        return cls(programs, options)
+        stage = cls(programs, options)
+        if repeated := [name for name, count in Counter(stage.added).items() if count > 1]:
+            raise InputError(f"split_vectors would make two columns named {repeated[0]!r}. Leave that output whole.")
+        return stage
+
+    @cached_property
+    def added(self) -> list[str]:
+        """The names of the new columns."""
+        if not self.options.split_vectors:
+            return self.options.added
+        return [self.options.prefix + name for output in self._scalars.values() for name in output.names]
 
     @property
     def needs_episodes(self) -> bool:
@@ -74,13 +87,19 @@ class Stage:
         for_speed = min(math.ceil(rows / (4 * self.task_rows)), _MOST_PARTITIONS_FOR_SPEED)
         return max(for_memory, for_speed, 1)
 
+    def check_names(self, present: list[str]) -> None:
+        self.options.check_names(present)
+        check_free(self.added, set(present))
+
     def __call__(self, table: pa.Table) -> pa.Table:
-        self.options.check_names(table.column_names)
-        for name, column in zip(self.options.added, self.compute(table)):
-            if self.options.on_bad_rows == "null":
-                column = column.cast(arrays.with_null_numbers(column.type))
-            table = table.append_column(name, column)
-        return table
+        self.check_names(table.column_names)
+        columns = self.compute(table)
+        if self.options.on_bad_rows == "null" and not self.options.split_vectors:
+            columns = [column.cast(arrays.with_null_numbers(column.type)) for column in columns]
+        # All at once, since each `append_column` copies the schema.
+        fields = [pa.field(name, column.type) for name, column in zip(self.added, columns)]
+        schema = pa.schema([*table.schema, *fields], table.schema.metadata)
+        return pa.Table.from_arrays([*table.columns, *columns], schema=schema)
 
     def stream(self, table: pa.Table) -> Iterator[pa.Table]:
         """The same in slices whose outputs fit in memory, where the rows do not depend on each other."""
@@ -121,13 +140,22 @@ class Stage:
         program = next(iter(self.programs.values()))
         return self._encode(program, program.empty(0), np.zeros(0, bool))
 
+    def _spaces(self, output: str) -> list[Space]:
+        return [program.outputs[output] for program in self.programs.values()]
+
     @cached_property
     def _formats(self) -> dict[str, arrays.ColumnFormat]:
-        programs = self.programs.values()
-        return {name: arrays.ColumnFormat([p.outputs[name] for p in programs]) for name in self.options.outputs}
+        return {name: arrays.ColumnFormat(self._spaces(name)) for name in self.options.outputs}
+
+    @cached_property
+    def _scalars(self) -> dict[str, ScalarColumns]:
+        return {name: ScalarColumns(name, self._spaces(name)) for name in self.options.outputs}
 
     def _encode(self, program: Program, result: Arrays, bad: np.ndarray) -> list[pa.Array]:
         mask = bad if bad.any() else None
+        if self.options.split_vectors:
+            outputs = [self._scalars[name].encode(space, result, mask) for name, space in program.outputs.items()]
+            return [column for columns in outputs for column in columns]
         return [self._formats[name].encode(space, name, result, mask) for name, space in program.outputs.items()]
 
     def _columns(self, table: pa.Table, program: Program, identity: list[np.ndarray]) -> list[pa.Array]:
