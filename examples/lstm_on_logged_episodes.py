@@ -5,8 +5,6 @@ The rows may come in any order, and an episode may lie across files.
 
 import sys
 
-import ray
-
 from rl_preproc import PolicyPreprocessor
 
 if len(sys.argv) != 3:
@@ -20,6 +18,6 @@ pre = PolicyPreprocessor(
     action_column="action",  # These two are read only if the policy was fed them in training.
     reward_column="reward",
 )
-frame = pre.transform(ray.data.read_parquet(sys.argv[2])).to_pandas()
+frame = pre.read(sys.argv[2]).to_pandas()
 print(frame.sort_values(["episode_id", "t"])[["episode_id", "t", "policy_action", "policy_value"]].head())
 print(f"The policy takes the logged action in {(frame.policy_action == frame.action).mean():.0%} of the rows.")

@@ -1,14 +1,9 @@
 """Train a small PPO, then teach a student its actions with two Ray Train workers."""
 
-import logging
 import os
 import tempfile
 
-# Keep Ray on this machine, and quiet. It reads these when it is imported.
-os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"  # The usual eight are slow to start, and the files are few.
-logging.captureWarnings(True)
-logging.disable(logging.WARNING)
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps Ray on this machine. It is read when Ray is imported.
 
 import ray
 import ray.train.torch
@@ -16,29 +11,31 @@ import torch
 from ray import train
 from ray.rllib.algorithms.ppo import PPOConfig
 
-from rl_preproc import Policy, PolicyPreprocessor, PolicyTorchTrainer, rollouts
+from rl_preproc import Policy, PolicyPreprocessor, PolicyTorchTrainer, get_loader, rollouts, start_ray
 
 
 def loop():
     student = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
     model = ray.train.torch.prepare_model(student)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    batches = get_loader("train", batch_size=64, shuffle=True)
     for _ in range(5):
-        for batch in train.get_dataset_shard("train").iter_torch_batches(batch_size=64, local_shuffle_buffer_size=9999):
+        for batch in batches:
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(batch["obs"]), batch["policy_action"]).backward()
             optimizer.step()
-    held_out = train.get_dataset_shard("valid").iter_torch_batches()
-    same = torch.cat([student(batch["obs"]).argmax(1) == batch["policy_action"] for batch in held_out])
+    same = torch.cat([student(batch["obs"]).argmax(1) == batch["policy_action"] for batch in get_loader("valid")])
+    counts = torch.tensor([same.sum(), len(same)])
+    torch.distributed.all_reduce(counts)  # Each worker has seen its own share of the rows.
+    agreed, rows = counts.tolist()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(student.state_dict(), f"{folder}/student.pt")
-        metrics = {"agreement": same.float().mean().item(), "rows": len(same)}
+        metrics = {"agreement": agreed / rows, "rows": rows}
         train.report(metrics, checkpoint=train.Checkpoint.from_directory(folder))
 
 
 with tempfile.TemporaryDirectory() as work:
-    ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False)
-    ray.data.DataContext.get_current().enable_progress_bars = False
+    start_ray(address="local", num_cpus=2, include_dashboard=False)
 
     print("1/3 Training PPO on CartPole")
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).debugging(seed=0)
@@ -58,8 +55,7 @@ with tempfile.TemporaryDirectory() as work:
     result = PolicyTorchTrainer(
         loop,
         preprocessor=PolicyPreprocessor(policy, outputs=["action"]),
-        datasets={name: ray.data.read_parquet(f"{work}/{name}") for name in ("train", "valid")},
-        dataset_config=train.DataConfig(datasets_to_split=["train"]),
+        datasets={"train": f"{work}/train", "valid": f"{work}/valid"},
         scaling_config=train.ScalingConfig(num_workers=2),
         run_config=train.RunConfig(storage_path=work),
     ).fit()

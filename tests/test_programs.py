@@ -1,13 +1,21 @@
 """The programs in trainers/ and examples/."""
 
+import contextlib
+import io
+import json
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import click
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -15,18 +23,33 @@ import torch
 from commands import ROOT, example, script
 from spies import random_table
 
+import rl_preproc
 from rl_preproc import Policy, PolicyPreprocessor, rank_checkpoints
 
+FIRST_FORMAT = ROOT / "tests/data/saved_v1"
 
-@pytest.fixture
-def joined(ray2, monkeypatch):
-    """Programs join the tests' Ray, which saves starting one each."""
-    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+
+@pytest.fixture(autouse=True)
+def _programs_share_this_process(monkeypatch):
+    """They use the test's Ray as it is, and import each other afresh."""
+    monkeypatch.setattr(rl_preproc, "start_ray", lambda: None)
+    monkeypatch.syspath_prepend(ROOT / "trainers")
+    yield
+    for name in ("ddp", "launch"):
+        sys.modules.pop(name, None)
+
+
+def trainer(name, *arguments):
+    """What a program prints. It runs in this process, which saves seconds of imports."""
+    main = runpy.run_path(str(ROOT / "trainers" / name))["main"]
+    with mock.patch.object(ray, "shutdown"), contextlib.redirect_stdout(io.StringIO()) as out:
+        main(list(map(str, arguments)), standalone_mode=False)
+    return "".join(line for line in out.getvalue().splitlines(True) if not line.startswith(("\x1b", "(")))
 
 
 def train_policy(folder, iterations, *options):
-    done = script("trainers/train_policy.py", "--output", folder, "--iterations", iterations, "--hidden", 16, *options)
-    return done.stdout.splitlines()[-1]
+    printed = trainer("train_policy.py", "--output", folder, "--iterations", iterations, "--hidden", 16, *options)
+    return printed.splitlines()[-1]
 
 
 def printed_metrics(output):
@@ -37,12 +60,12 @@ def printed_metrics(output):
 def test_the_quickstart(tmp_path):
     done = script("examples/quickstart.py", cwd=tmp_path)
     assert float(re.search(r"Agreement with the policy: ([\d.]+)%", done.stdout)[1]) > 85
-    assert len((done.stdout + done.stderr).splitlines()) <= 6
+    assert len((done.stdout + done.stderr).splitlines()) <= 10
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "env"), [("PPO", "FrozenLake-v1"), ("SAC", "Pendulum-v1")])
-def test_training_resumes_from_the_saved_weights_and_iteration(joined, tmp_path, algorithm, env):
+def test_training_resumes_from_the_saved_weights_and_iteration(ray2, tmp_path, algorithm, env):
     options = ["--algorithm", algorithm, "--env", env, "--steps", 200]
     train_policy(tmp_path, 1, *options)
     # Another seed starts from other weights, so only a real restore ends up near the first run's.
@@ -55,69 +78,119 @@ def test_training_resumes_from_the_saved_weights_and_iteration(joined, tmp_path,
     )
     assert 0.9 < np.corrcoef(before, after)[0, 1] < 1 - 1e-9
     if algorithm == "PPO":
-        wider = script("trainers/train_policy.py", "--output", tmp_path, *options, code=2)
-        assert "hidden is 16, not 64" in wider.stderr
+        with pytest.raises(click.UsageError, match="hidden is 16, not 64"):
+            trainer("train_policy.py", "--output", tmp_path, *options)
         assert f"from {best}" in example("best_checkpoint.py", tmp_path)
 
 
 @pytest.mark.slow
-def test_distilling_needs_no_data_and_learns(case, joined, tmp_path):
-    done = script("trainers/distill.py", case("cartpole").path, "--output", tmp_path, "--batch-size", 16, "--epochs", 3)
-    assert printed_metrics(done.stdout)["valid_agreement"] > 0.9
-    assert "policy_probs" in PolicyPreprocessor.load(done.stdout.splitlines()[-1]).get_output_columns()
+def test_distilling_needs_no_data_and_learns(case, ray2, tmp_path):
+    printed = trainer("distill.py", case("cartpole").path, "--output", tmp_path, "--batch-size", 16, "--epochs", 3)
+    assert printed_metrics(printed)["valid_agreement"] > 0.9
+    checkpoint = printed.splitlines()[-1]
+    assert "policy_probs" in PolicyPreprocessor.load(checkpoint).get_output_columns()
+    pq.write_table(case("cartpole").golden, tmp_path / "logs.parquet")
+    trainer("score.py", checkpoint, tmp_path / "logs.parquet", tmp_path / "scores")
+    scores = pq.read_table(tmp_path / "scores").to_pandas()
+    assert (scores.prediction == scores.action).mean() > 0.8
 
 
 @pytest.mark.slow
-def test_supervised_training_survives_a_killed_worker_and_counts_every_row(case, joined, tmp_path):
-    policy = Policy.from_checkpoint(case("ppo").path)
-    for name, rows in (("train", 4000), ("valid", 501)):
-        table = PolicyPreprocessor(policy, prefix="true_").transform_batch(random_table(rows))
-        pq.write_table(table, tmp_path / f"{name}.parquet")
-    arguments = [
-        ROOT / "trainers/supervised.py",
-        case("ppo").path,
-        "--train",
-        "train.parquet",
-        "--valid",
-        "valid.parquet",
-    ]
+def test_supervised_training_survives_a_killed_worker_and_its_model_scores_and_serves(
+    case, ray2, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    monkeypatch.chdir(tmp_path)
+    logs = PolicyPreprocessor(case("ppo").path, prefix="true_").transform_batch(random_table(4501)).to_pandas()
+    logs[list("abcd")] = np.stack(logs.pop("obs"))
+    logs["id"] = "row-" + logs["id"].astype(str)
+    logs[:4000].to_csv("train.csv", index=False)
+    logs[4000:].to_json("valid.jsonl", orient="records", lines=True)
+    arguments = [case("ppo").path, "--train", "train.csv", "--valid", "valid.jsonl", "--obs", "a,b,c,d"]
     arguments += ["--label", "true_action", "--classes", "3", "--output", "run", "--epochs", "4", "--batch-size", "20"]
-    with (
-        (tmp_path / "log").open("w") as log,
-        subprocess.Popen(
-            [sys.executable, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, stderr=log, text=True
-        ) as job,
-    ):
+    command = [sys.executable, ROOT / "trainers/supervised.py", *arguments]
+    with Path("log").open("w") as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as job:
         while len(list(tmp_path.glob("run/checkpoint_*/model.pt"))) < 2:
-            assert job.poll() is None, (tmp_path / "log").read_text()[-3000:]
+            assert job.poll() is None, Path("log").read_text()[-3000:]
             time.sleep(0.02)
-        (tmp_path / "train.parquet").unlink()  # So the policy cannot be applied again.
+        Path("train.csv").unlink()  # So the policy cannot be applied again.
         own = psutil.Process().children(recursive=True)
         next(process for process in own if "RayTrainWorker" in "".join(process.cmdline()[:1])).kill()
         lines = [line for line in job.communicate()[0].splitlines() if not line.startswith(("\x1b", "("))]
-    metrics = printed_metrics("\n".join(lines))
+    metrics, checkpoint = printed_metrics("\n".join(lines)), lines[-1]
     assert (metrics["epoch"], metrics["valid_rows"]) == (4, 501) and metrics["valid_accuracy"] > 0.9
-    saved = torch.load(Path(lines[-1], "model.pt"))
-    assert saved["optimizer"]["state"][0]["step"] == 4 * 100
+    assert torch.load(Path(checkpoint, "model.pt"))["optimizer"]["state"][0]["step"] == 4 * 100
     assert len(list(tmp_path.glob("run/checkpoint_*/model.pt"))) <= 5
-    other = script(*arguments, "--lr", 0.1, "--train", "valid.parquet", cwd=tmp_path, code=2)
-    assert "holds a run whose" in other.stderr
+    with pytest.raises(click.UsageError, match="holds a run whose lr"):
+        trainer("supervised.py", *arguments, "--lr", 0.1)
+
+    assert trainer("score.py", checkpoint, "valid.jsonl", "scores") == "Wrote 501 rows to scores.\n"
+    scores = pq.read_table("scores").to_pandas()
+    assert list(scores) == [*logs, "prediction", "prediction_probs"]
+    assert (scores.prediction == scores.true_action).mean() == pytest.approx(metrics["valid_accuracy"], abs=1e-4)
+    for row in scores.groupby("prediction").head(1).to_dict("records"):
+        served = example("serve_one_row.py", checkpoint, json.dumps({name: row[name] for name in ["id", *"abcd"]}))
+        assert json.loads(served) == {"prediction": row["prediction"]}
 
 
-def test_a_bad_label_is_named_before_training(case, joined, tmp_path):
-    pq.write_table(random_table(9).append_column("y", [[1.0] * 8 + [np.nan]]), data := tmp_path / "data.parquet")
-    arguments = "--train", data, "--valid", data, "--label", "y", "--output", tmp_path / "run"
-    done = script("trainers/supervised.py", case("ppo").path, *arguments, code=1)
-    assert "column 'y' has nan" in done.stderr and "Traceback" not in done.stderr
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [({"y": [1.0, np.nan]}, "'y' has nan"), ({"y": ["a", "b"]}, "'y' has the type"), ({"z": [1, 2]}, "no column 'y'")],
+)
+def test_a_bad_label_is_named_before_training(case, ray2, tmp_path, labels, message):
+    pq.write_table(pa.table({"obs": random_table(2)["obs"], **labels}), data := tmp_path / "data.parquet")
+    arguments = "--train", data, "--valid", data, "--label", "y", "--output", tmp_path / "run", "--obs-column", "obs"
+    with pytest.raises(click.ClickException, match=message) as caught:
+        trainer("supervised.py", case("ppo").path, *arguments)
+    assert "\n" not in caught.value.message
+    # A run of the first release resumes only while each setting has the name and the form that it stored.
+    settings = json.loads((tmp_path / "run/settings.json").read_text())
+    assert {name for name, value in settings.items() if value is not None} == {
+        *("policy", "train", "valid", "label", "features", "obs_column", "hidden", "batch_size", "lr", "seed")
+    }
+    assert settings["obs_column"] == "obs"
 
 
-def test_the_first_format_of_a_training_checkpoint_still_opens(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "trainers")
-    saved = torch.load(ROOT / "tests/data/saved_v1/model.pt", weights_only=True)
+def test_the_first_format_of_a_training_checkpoint_still_opens():
+    saved = torch.load(FIRST_FORMAT / "model.pt", weights_only=True)
     network = __import__("ddp").mlp(saved["widths"])
     network.load_state_dict(saved["model"])
     torch.optim.Adam(network.parameters()).load_state_dict(saved["optimizer"])
     assert (saved["format_version"], saved["epoch"]) == (1, 1)
+
+
+def test_scoring_leaves_no_part_of_a_result_and_never_adds_to_one(ray2, tmp_path):
+    checkpoint, obs = shutil.copytree(FIRST_FORMAT, tmp_path / "checkpoint"), [[0.0, 0.0, 0.0], None]
+    pq.write_table(pa.table({"id": ["a", "b"], "obs": obs, "taken": [1, 2]}), tmp_path / "logs.parquet")
+    job = "score.py", checkpoint, tmp_path / "logs.parquet", tmp_path / "scores"
+    with pytest.raises(click.ClickException, match="the model takes 1 numbers"):
+        trainer(*job)
+    model = __import__("ddp").mlp([4, 2, 1])
+    torch.save({"format_version": 1, "widths": [4, 2, 1], "model": model.state_dict()}, checkpoint / "model.pt")
+    with pytest.raises(click.ClickException, match="--on-bad-rows null"):
+        trainer(*job)
+    with pytest.raises(click.ClickException, match="already have a column 'taken'"):
+        trainer(*job, "--on-bad-rows", "null", "--column", "taken")
+    trainer(*job, "--on-bad-rows", "null")
+    with pytest.raises(click.UsageError, match="not an empty folder"):
+        trainer(*job, "--on-bad-rows", "null")
+    assert pq.read_table(tmp_path / "scores").sort_by("id")["prediction"].is_null().to_pylist() == [False, True]
+
+
+@pytest.mark.slow
+def test_logs_with_text_ids_and_nulls_lead_to_scores_and_a_served_row(case, ray2, tmp_path):
+    obs = random_table(1001)["obs"].to_pylist()
+    rewards = [row[0] - row[2] for row in obs]
+    obs[3], obs[4][1] = None, None
+    logs = pa.table({"id": [f"row-{i}" for i in range(1001)], "obs": obs, "reward": rewards})
+    logs = logs.append_column("note", [[None, *["seen"] * 1000]])
+    obs[5], rewards[5] = [0.0, 0.1, 0.0, -0.1], 0.0  # The row that the example serves.
+    pq.write_table(logs.set_column(1, "obs", [obs]), tmp_path / "logs.parquet")
+    printed = example("logs_to_serving.py", case("ppo").path, tmp_path / "logs.parquet", tmp_path / "out")
+    scores = pq.read_table(tmp_path / "out/scores").to_pandas().set_index("id").score
+    assert len(scores) == 1001 and np.corrcoef(scores[logs["id"].to_pylist()], rewards)[0, 1] > 0.8
+    served = re.search(r"'score': array\(\[([-\d.e]+)", printed)[1]
+    assert float(served) == pytest.approx(scores["row-5"], abs=1e-4)
 
 
 def test_the_short_examples(case, ray2, tmp_path):

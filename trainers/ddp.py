@@ -3,7 +3,8 @@
 import math
 import sys
 import tempfile
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,24 +12,51 @@ from typing import Any
 
 import click
 import launch
+import pyarrow as pa
 import ray
 import ray.train.torch
 import torch
 from ray import train
+from ray.data.preprocessors import Chain
 
-from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer, get_preprocessor
+from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer, get_loader, get_preprocessor, start_ray
 
 FORMAT_VERSION = 1
 
 
 @dataclass
 class Problem:
-    """What to learn. `score` gives each metric a value for each row, and "loss" is the one minimised."""
+    """What to learn.
+
+    Attributes:
+        columns: Those that a batch needs.
+        inputs: Makes the network's input from a batch.
+        widths: Of the network's layers, from input to output.
+        score: Gives each metric a value for each row. "loss" is the one minimised.
+        store: Adds files to each epoch's checkpoint, given the network and the folder.
+        check: Sees each block of rows before it is trained on, and raises for rows that are unfit.
+    """
 
     columns: list[str]
     inputs: Callable[[dict[str, torch.Tensor]], torch.Tensor]
     widths: list[int]
     score: Callable[[torch.Tensor, dict[str, torch.Tensor]], dict[str, torch.Tensor]]
+    store: Callable[[torch.nn.Module, Path], None] | None = None
+    check: Callable[[pa.Table], None] | None = None
+
+
+class Checked(ray.data.Preprocessor):
+    """Runs a problem's `check` in the same pass as the policy."""
+
+    _is_fittable = False
+
+    def __init__(self, check: Callable[[pa.Table], None]) -> None:
+        super().__init__()
+        self.check = check
+
+    def _transform_arrow(self, table: pa.Table) -> pa.Table:
+        self.check(table)
+        return table
 
 
 def mlp(widths: list[int]) -> torch.nn.Module:
@@ -40,6 +68,23 @@ def summary(metrics: dict[str, float]) -> str:
     return ", ".join(
         f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in metrics.items()
     )
+
+
+def validate(problem: Problem, network: torch.nn.Module, batches: Iterable[Any]) -> dict[str, float]:
+    """Each metric's mean over the rows of all workers."""
+    network.eval()
+    sums = defaultdict[str, float](float)
+    with torch.no_grad():
+        for batch in batches:
+            scores = problem.score(network(problem.inputs(batch)), batch)
+            sums["rows"] += len(scores["loss"])
+            for name, values in scores.items():
+                sums[name] += values.sum().item()
+    totals = torch.tensor(list(sums.values()), dtype=torch.float64, device=ray.train.torch.get_device())
+    torch.distributed.all_reduce(totals)
+    sums.update(zip(list(sums), totals.tolist()))
+    rows = int(sums.pop("rows"))
+    return {"valid_rows": rows, **{f"valid_{name}": total / rows for name, total in sums.items()}}
 
 
 def loop(config: dict[str, Any]) -> None:
@@ -55,58 +100,54 @@ def loop(config: dict[str, Any]) -> None:
         optimizer.load_state_dict(saved["optimizer"])
         done = saved["epoch"]
 
-    def batches(name: str, **options: Any) -> Any:
-        def collate(batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-            device = ray.train.torch.get_device()
-            return {key: torch.tensor(batch[key], device=device) for key in problem.columns}
-
-        return map(collate, train.get_dataset_shard(name).iter_batches(batch_size=config["batch_size"], **options))
-
+    training = get_loader("train", config["batch_size"], shuffle=True, columns=problem.columns, seed=config["seed"])
+    validation = get_loader("valid", config["batch_size"], columns=problem.columns)
     for epoch in range(done + 1, config["epochs"] + 1):
         model.train()
-        for batch in batches("train", local_shuffle_buffer_size=50_000, local_shuffle_seed=config["seed"] + epoch):
+        training.set_epoch(epoch)  # So that a resumed run goes on with the same orders.
+        for batch in training:
             optimizer.zero_grad()
             problem.score(model(problem.inputs(batch)), batch)["loss"].mean().backward()
             optimizer.step()
 
+        metrics = {"epoch": epoch, **validate(problem, network, validation)}
+        if not math.isfinite(metrics["valid_loss"]):
+            raise FloatingPointError(f"the loss is {metrics['valid_loss']} in epoch {epoch}. Lower --lr.")
+        if train.get_context().get_world_rank() > 0:
+            train.report(metrics)
+            continue
+        click.echo(summary(metrics), err=True)
         with tempfile.TemporaryDirectory() as folder:
-            if train.get_context().get_world_rank() > 0:
-                train.report({})
-                continue
-            # One worker scores all of the validation set, since Ray's equal split would drop some rows.
-            network.eval()
-            sums, rows = dict[str, float](), 0
-            with torch.no_grad():
-                for batch in batches("valid"):
-                    scores = problem.score(network(problem.inputs(batch)), batch)
-                    rows += len(scores["loss"])
-                    sums = {name: sums.get(name, 0) + values.sum().item() for name, values in scores.items()}
-            metrics = {"epoch": epoch, "valid_rows": rows, **{f"valid_{k}": total / rows for k, total in sums.items()}}
-            if not math.isfinite(metrics["valid_loss"]):
-                raise FloatingPointError(f"the loss is {metrics['valid_loss']} in epoch {epoch}. Lower --lr.")
-            click.echo(summary(metrics), err=True)
             state = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
             torch.save({"format_version": FORMAT_VERSION, "widths": problem.widths, **state}, Path(folder, "model.pt"))
-            get_preprocessor().save(folder)
+            get_preprocessor().preprocessors[0].save(folder)  # New logs have no labels to check.
+            if problem.store:
+                problem.store(network, Path(folder))
             train.report(metrics, checkpoint=train.Checkpoint.from_directory(folder))
 
 
-def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], options: dict[str, Any]) -> None:
+def fit(problem: Problem, pre: PolicyPreprocessor, datasets: dict[str, Any], options: dict[str, Any]) -> train.Result:
+    """Train on the datasets "train" and "valid", each a Dataset or paths. A run in the same output is resumed."""
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Other nodes do not have this file.
     # A resumed run may change how long and where it trains, but not what it learns.
     free = ("checkpoint", "output", "epochs", "workers", "stream", "gpu")
     fixed = {key: value for key, value in click.get_current_context().params.items() if key not in free}
     storage, name = launch.claim(options["output"], {"policy": pre.policy.fingerprint, **fixed})
-    result = PolicyTorchTrainer(
+    checks = [Checked(problem.check)] if problem.check else []
+    start_ray()
+    return PolicyTorchTrainer(
         loop,
-        preprocessor=pre,
+        preprocessor=Chain(pre, *checks),
         datasets=datasets,
         stream=options["stream"],
         train_loop_config={"problem": problem, **options},
-        dataset_config=train.DataConfig(datasets_to_split=["train"]),
         scaling_config=train.ScalingConfig(num_workers=options["workers"], use_gpu=options["gpu"]),
         run_config=train.RunConfig(name, storage, failure_config=train.FailureConfig(max_failures=3)),
     ).fit()
+
+
+def report(result: train.Result) -> None:
+    """Print a program's last two lines: the metrics, and the checkpoint's folder."""
     ray.shutdown()  # So that no worker's line follows the result.
     click.echo(summary(result.metrics))
     click.echo(result.checkpoint.path)

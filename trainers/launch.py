@@ -1,15 +1,13 @@
-"""Start one of the programs here: its command, its Ray and its output folder. Copy it along with them."""
+"""Start one of the programs here: its command and its output folder. Copy it along with them."""
 
 import json
-import logging
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import click
-import ray
 from pyarrow import fs
+from ray.exceptions import RayTaskError
 
 from rl_preproc import RLPreprocError
 
@@ -21,11 +19,20 @@ def absolute(path: str) -> str:
     return path.rstrip("/") if "://" in path else Path(path).expanduser().resolve().as_posix()
 
 
+def filesystem(path: str) -> tuple[fs.FileSystem, str]:
+    path = absolute(path)
+    return fs.FileSystem.from_uri(path) if "://" in path else (fs.LocalFileSystem(), path)
+
+
+def listing(files: fs.FileSystem, root: str) -> list[str]:
+    return [entry.path for entry in files.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))]
+
+
 def claim(output: str, settings: dict[str, Any]) -> tuple[str, str]:
     """Ray's storage path and run name for the folder. Its checkpoints are resumed, so they must be this job's."""
     run = absolute(output)
-    files, root = fs.FileSystem.from_uri(run) if "://" in run else (fs.LocalFileSystem(), run)
-    paths = [entry.path for entry in files.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))]
+    files, root = filesystem(run)
+    paths = listing(files, root)
     if any(re.search(r"/checkpoint_\d", path.removeprefix(root)) for path in paths):
         if f"{root}/{SETTINGS}" not in paths:
             raise click.UsageError(f"{run} holds another program's checkpoints; choose another --output.")
@@ -44,14 +51,6 @@ def claim(output: str, settings: dict[str, Any]) -> tuple[str, str]:
     return storage, name
 
 
-def connect() -> None:
-    """Join RAY_ADDRESS or start Ray, without its running commentary. Failures still arrive as exceptions."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray.init(logging_level="ERROR", runtime_env={"worker_process_setup_hook": lambda: logging.disable(logging.ERROR)})
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-
-
 class Command(click.Command):
     """A command that shows its defaults, and prints the user's mistakes without a traceback."""
 
@@ -63,6 +62,7 @@ class Command(click.Command):
         try:
             return super().invoke(ctx)
         except RLPreprocError as error:
-            raise click.ClickException(str(error)) from error
+            cause = error.cause if isinstance(error, RayTaskError) else error  # Without the worker's traceback.
+            raise click.ClickException(str(cause)) from error
         except FileNotFoundError as error:
             raise click.ClickException(f"cannot find a file: {error}") from error

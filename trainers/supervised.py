@@ -1,33 +1,60 @@
 """Train a model that predicts a label from a policy's outputs.
 
-python trainers/supervised.py CHECKPOINT --train train/ --valid valid/ --label reward --output runs/model
+    python trainers/supervised.py CHECKPOINT --train train/ --valid valid/ --label reward --output runs/model
+
+The logs are Parquet, CSV or JSON Lines: a file, a folder, a glob or a URI. score.py applies the model to new ones.
 """
 
 from typing import Any
 
 import click
 import ddp
-import launch
 import numpy as np
 import pyarrow as pa
-import ray
 import torch
 
 from rl_preproc import InputError, PolicyPreprocessor
 
 
+def column_names(ctx: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> str | list[str]:
+    names = [name.strip() for text in texts for name in text.split(",")]
+    return names[0] if len(names) == 1 else names
+
+
+def check_labels(table: pa.Table, label: str, classes: int | None) -> None:
+    if label not in table.column_names:
+        raise InputError(f"the logs have no column {label!r}; they have {table.column_names[:40]}. Change --label.")
+    kind = table[label].type
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        raise InputError(f"column {label!r} has the type {kind}; expected numbers. Convert it, or change --label.")
+    values = table[label].cast(pa.float64(), safe=False).to_numpy()
+    fit = np.isin(values, range(classes)) if classes else np.isfinite(values)
+    if not fit.all():
+        expected = f"whole numbers from 0 to {classes - 1}" if classes else "finite numbers"
+        raise InputError(f"column {label!r} has {values[~fit][0]:g}; expected {expected}. Mend or drop such rows.")
+
+
 @click.command(cls=ddp.Command, help=__doc__)
 @click.argument("checkpoint")
-@click.option("--train", required=True, help="Parquet with observations and labels.")
-@click.option("--valid", required=True, help="Held-out Parquet.")
+@click.option("--train", required=True, help="Logs with observations and labels.")
+@click.option("--valid", required=True, help="Held-out logs.")
 @click.option("--label", required=True, help="The column to predict.")
 @click.option("--classes", type=click.IntRange(2), help="Classify labels 0 to N-1.  [default: regress]")
 @click.option("--features", default="embedding", help="The policy's outputs to learn from, with commas.")
-@click.option("--obs-column", default="obs")
-@click.option("--episode-column")
-@click.option("--step-column")
-@click.option("--action-column")
-@click.option("--reward-column")
+@click.option(
+    "--obs",
+    "--obs-column",
+    "obs_column",
+    default=["obs"],
+    multiple=True,
+    callback=column_names,
+    metavar="COL[,COL...]",
+    help="The observation's column, or its scalar columns in order.",
+)
+@click.option("--episode-column", "--episode", help="Episode ids, for a policy with memory.")
+@click.option("--step-column", "--step", help="0, 1, 2, ... within each episode.")
+@click.option("--action-column", "--action", help="The logged action, as the env received it.")
+@click.option("--reward-column", "--reward", help="The reward that followed it.")
 def main(
     checkpoint: str, train: str, valid: str, label: str, classes: int | None, features: str, **options: Any
 ) -> None:
@@ -37,26 +64,6 @@ def main(
     empty = pre.transform_batch({name: [] for name in pre.get_input_columns()})
     if nested := [name for name in names if isinstance(empty[name], dict)]:
         raise click.BadParameter(f"{nested[0]} has several parts; edit `inputs` to use them", param_hint="--features")
-
-    def check_labels(table: pa.Table) -> pa.Table:
-        values = table[label].to_numpy()
-        fit = np.isin(values, range(classes)) if classes else np.isfinite(values)
-        if not fit.all():
-            expected = f"whole numbers from 0 to {classes - 1}" if classes else "finite numbers"
-            raise InputError(f"column {label!r} has {values[~fit][0]}; expected {expected}. Mend or drop such rows.")
-        return table
-
-    def data(path: str) -> ray.data.Dataset:
-        ds = ray.data.read_parquet(launch.absolute(path))
-        types = dict(zip(ds.schema().names, ds.schema().types))
-        if label not in types:
-            raise click.BadParameter(f"{path} has only the columns {list(types)}", param_hint="--label")
-        if not any(is_a(types[label]) for is_a in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)):
-            raise click.BadParameter(f"{path} stores it as {types[label]}; expected numbers", param_hint="--label")
-        return ds.map_batches(check_labels, batch_size=None, batch_format="pyarrow")
-
-    launch.connect()
-    datasets = {"train": data(train), "valid": data(valid)}
 
     def inputs(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return torch.cat([batch[name].reshape(len(batch[name]), -1).float() for name in names], 1)
@@ -70,7 +77,8 @@ def main(
 
     width = sum(int(np.prod(empty[name].shape[1:])) for name in names)
     widths = [width, *[options["hidden"]] * 2, classes or 1]
-    ddp.fit(ddp.Problem([*names, label], inputs, widths, score), pre, datasets, options)
+    problem = ddp.Problem([*names, label], inputs, widths, score, check=lambda rows: check_labels(rows, label, classes))
+    ddp.report(ddp.fit(problem, pre, {"train": train, "valid": valid}, options))
 
 
 if __name__ == "__main__":

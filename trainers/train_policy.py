@@ -14,7 +14,7 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from rl_preproc import CheckpointError, best_checkpoint
+from rl_preproc import CheckpointError, best_checkpoint, start_ray
 
 CONFIGS = {"PPO": PPOConfig, "SAC": SACConfig}
 
@@ -56,7 +56,7 @@ def main(env: str, algorithm: str, iterations: int, steps: int, hidden: int, out
     except CheckpointError:
         newest = None
     if not newest or newest.iteration < iterations:
-        launch.connect()
+        start_ray()
         # Tuner.restore cannot lengthen a run that has finished, whereas `restore` starts from any checkpoint.
         tune.run(
             algorithm,
