@@ -12,7 +12,7 @@ from itertools import count
 from ray.data import Preprocessor
 
 from rl_preproc.cluster.calm import calm
-from rl_preproc.data.chains import policy_steps
+from rl_preproc.data.chains import policy_steps, storable
 from rl_preproc.errors import InputError
 from rl_preproc.policy.policy import Policy
 from rl_preproc.training.shards import Shard
@@ -51,7 +51,7 @@ def current_job() -> Job:
 
 def get_preprocessor() -> Preprocessor:
     """Inside a `PolicyTorchTrainer`'s loop, its preprocessor, as for storing it in a checkpoint."""
-    return current_job().preprocessor
+    return storable(current_job().preprocessor)
 
 
 def get_policy() -> Policy | dict[str | None, Policy]:
