@@ -35,7 +35,7 @@ def loop():
 
 
 with tempfile.TemporaryDirectory() as work:
-    start_ray(address="local", num_cpus=2, include_dashboard=False)
+    start_ray(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
 
     print("1/3 Training PPO on CartPole")
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).debugging(seed=0)

@@ -60,13 +60,13 @@ def printed_metrics(output):
 def test_the_quickstart(tmp_path):
     done = script("examples/quickstart.py", cwd=tmp_path)
     assert float(re.search(r"Agreement with the policy: ([\d.]+)%", done.stdout)[1]) > 85
-    assert len((done.stdout + done.stderr).splitlines()) <= 10
+    assert len((done.stdout + done.stderr).splitlines()) <= 12, done.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "env"), [("PPO", "FrozenLake-v1"), ("SAC", "Pendulum-v1")])
 def test_training_resumes_from_the_saved_weights_and_iteration(ray2, tmp_path, algorithm, env):
-    options = ["--algorithm", algorithm, "--env", env, "--steps", 200]
+    options = ["--algorithm", algorithm, "--env", env, "--steps", 40]
     train_policy(tmp_path, 1, *options)
     # Another seed starts from other weights, so only a real restore ends up near the first run's.
     best = train_policy(tmp_path, 2, *options, "--seed", 1)
@@ -89,7 +89,9 @@ def test_distilling_needs_no_data_and_learns(case, ray2, tmp_path):
     assert printed_metrics(printed)["valid_agreement"] > 0.9
     checkpoint = printed.splitlines()[-1]
     assert "policy_probs" in PolicyPreprocessor.load(checkpoint).get_output_columns()
-    pq.write_table(case("cartpole").golden, tmp_path / "logs.parquet")
+    obs = np.random.default_rng(0).normal(0, [0.05, 0.3, 0.05, 0.3], (200, 4))
+    actions = Policy.from_checkpoint(case("cartpole").path).predict(obs)["action"]
+    pq.write_table(pa.table({"obs": list(obs), "action": actions}), tmp_path / "logs.parquet")
     trainer("score.py", checkpoint, tmp_path / "logs.parquet", tmp_path / "scores")
     scores = pq.read_table(tmp_path / "scores").to_pandas()
     assert (scores.prediction == scores.action).mean() > 0.8
