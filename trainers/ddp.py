@@ -23,6 +23,8 @@ from rl_preproc import PolicyPreprocessor, PolicyTorchTrainer, get_loader, get_p
 
 FORMAT_VERSION = 1
 
+Batch = dict[str, Any]  # Tensors, and NumPy arrays for text and times.
+
 
 @dataclass
 class Problem:
@@ -38,9 +40,9 @@ class Problem:
     """
 
     columns: list[str]
-    inputs: Callable[[dict[str, torch.Tensor]], torch.Tensor]
+    inputs: Callable[[Batch], torch.Tensor]
     widths: list[int]
-    score: Callable[[torch.Tensor, dict[str, torch.Tensor]], dict[str, torch.Tensor]]
+    score: Callable[[torch.Tensor, Batch], dict[str, torch.Tensor]]
     store: Callable[[torch.nn.Module, Path], None] | None = None
     check: Callable[[pa.Table], None] | None = None
 
@@ -70,7 +72,7 @@ def summary(metrics: dict[str, float]) -> str:
     )
 
 
-def validate(problem: Problem, network: torch.nn.Module, batches: Iterable[Any]) -> dict[str, float]:
+def validate(problem: Problem, network: torch.nn.Module, batches: Iterable[Batch]) -> dict[str, float]:
     """Each metric's mean over the rows of all workers."""
     network.eval()
     sums = defaultdict[str, float](float)
