@@ -61,7 +61,7 @@ def test_warnings_that_matter_still_show(capsys, console):
     with calm(), calm_actors():
         logging.getLogger("ray.data.anything").info("commentary")
         logging.getLogger("ray.data.anything").warning("the disk is full")
-        print("(Cleaner pid=1) Failed to query Ray Train Controller actor state.", file=sys.stderr)
+        print("(PlacementGroupCleaner pid=1) Failed to query Ray Train Controller actor state.", file=sys.stderr)
         print("(RayTrainWorker pid=2) loss 0.5", file=sys.stderr)
     assert (console.getvalue(), capsys.readouterr().err) == ("the disk is full\n", "(RayTrainWorker pid=2) loss 0.5\n")
     assert logging_state() == before

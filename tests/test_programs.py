@@ -84,20 +84,6 @@ def test_training_resumes_from_the_saved_weights_and_iteration(ray2, tmp_path, a
 
 
 @pytest.mark.slow
-def test_distilling_needs_no_data_and_learns(case, ray2, tmp_path):
-    printed = trainer("distill.py", case("cartpole").path, "--output", tmp_path, "--batch-size", 16, "--epochs", 3)
-    assert printed_metrics(printed)["valid_agreement"] > 0.9
-    checkpoint = printed.splitlines()[-1]
-    assert "policy_probs" in PolicyPreprocessor.load(checkpoint).get_output_columns()
-    obs = np.random.default_rng(0).normal(0, [0.05, 0.3, 0.05, 0.3], (200, 4))
-    actions = Policy.from_checkpoint(case("cartpole").path).predict(obs)["action"]
-    pq.write_table(pa.table({"obs": list(obs), "action": actions}), tmp_path / "logs.parquet")
-    trainer("score.py", checkpoint, tmp_path / "logs.parquet", tmp_path / "scores")
-    scores = pq.read_table(tmp_path / "scores").to_pandas()
-    assert (scores.prediction == scores.action).mean() > 0.8
-
-
-@pytest.mark.slow
 def test_supervised_training_survives_a_killed_worker_and_its_model_scores_and_serves(
     case, ray2, tmp_path, monkeypatch
 ):

@@ -15,7 +15,6 @@ from typing import Any
 
 import click
 import ddp
-import launch
 import numpy as np
 import pyarrow as pa
 import ray
@@ -23,7 +22,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from ray.train import Checkpoint
 
-from rl_preproc import CheckpointError, InputError, Policy, PolicyPreprocessor, evaluate, rollouts
+from rl_preproc import CheckpointError, InputError, Policy, PolicyPreprocessor, evaluate, rollouts, start_ray
 
 COMPARED_EPISODES = 20
 LOGGED = {"episode_column": "episode_id", "step_column": "t", "action_column": "action", "reward_column": "reward"}
@@ -183,7 +182,7 @@ def main(
             raise click.UsageError(f"without --{name} its data comes from rollouts, but {error}") from error
         return ds.map_batches(with_obs_columns, fn_args=[obs], batch_size=None, batch_format="pyarrow") if obs else ds
 
-    launch.connect()
+    start_ray()
     seed, valid_episodes = options["seed"], max(episodes // 5, 2)
     datasets = {
         "train": train or played("train", episodes, seed),

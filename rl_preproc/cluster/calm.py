@@ -19,12 +19,14 @@ _RAYS_LOGGERS = ("ray", "ray.data", "ray.train", "ray.rllib", "ray.tune")
 # Warnings that Ray gives on every run, or about what this package chose.
 _ROUTINE = re.compile(
     r"Progress bars (for operators )?disabled|object store is configured to use only|DeprecationWarning"
-    r"|Truncating long operator name|Install gputil|RefBundle with a different schema[\s\S]*_rl_preproc_"
+    r"|Truncating long operator name|Install gputil|on the new API stack!"
+    r"|RefBundle with a different schema[\s\S]*_rl_preproc_"
 )
-# Those that Ray forwards from its own actors, whose logging is out of reach. The first comes each second.
+# Those that Ray forwards from its own actors, whose logging is out of reach. Without a dashboard, the
+# cleaner complains each second.
 _ROUTINE_FROM_ACTORS = re.compile(
-    r"pid=\d+[^)]*\).*(Failed to query Ray Train Controller actor state|exclude_resources"
-    r"|'PreemptionWatcher'.*max_restarts|hostname of the client socket cannot be retrieved)"
+    r"\(PlacementGroupCleaner pid=|pid=\d+[^)]*\).*(exclude_resources|'PreemptionWatcher'.*max_restarts"
+    r"|hostname of the client socket cannot be retrieved)"
 )
 _FORWARDING_S = 0.2  # Ray looks for new lines in its workers' logs ten times a second.
 

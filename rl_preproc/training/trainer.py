@@ -18,7 +18,7 @@ from rl_preproc.cluster import capacity
 from rl_preproc.cluster.calm import calm, calm_actors, calm_dataset, say
 from rl_preproc.cluster.capacity import Need
 from rl_preproc.cluster.failures import own_errors
-from rl_preproc.data.chains import policy_steps, read_through, scan_for
+from rl_preproc.data.chains import policy_steps, read_through, scan_for, steps
 from rl_preproc.data.workers import with_own_context
 from rl_preproc.defaults import RESOURCE_TIMEOUT_S
 from rl_preproc.errors import InputError
@@ -163,7 +163,7 @@ class PolicyTorchTrainer(TorchTrainer):
         source = source() if callable(source) else source
         ds = self._preprocessed(source)
         ds = ds if self.stream else self._materialized(ds, cleanup)
-        rows = self._count(source) if self.stream else ds.count()
+        rows = self._count(source, ds) if self.stream else ds.count()
         if rows < most:
             raise InputError(
                 f"dataset {name!r} has {rows} rows, fewer than the {most} workers, so each would get none. "
@@ -194,8 +194,10 @@ class PolicyTorchTrainer(TorchTrainer):
         ds = ds.map_batches(tensors.convert, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
         return self._own(ds)
 
-    def _count(self, source: Dataset | Paths) -> int:
-        """The rows, without running the policy."""
+    def _count(self, source: Dataset | Paths, preprocessed: Dataset) -> int:
+        """The rows, without running the policy unless a step of the user's own may drop some."""
+        if not all(type(step).__module__.startswith(("ray.", "rl_preproc.")) for step in steps(self.preprocessor)):
+            return preprocessed.count()
         return self._own(source).count() if isinstance(source, Dataset) else scan_for(self.preprocessor, source).rows
 
     def _own(self, ds: Dataset) -> Dataset:
