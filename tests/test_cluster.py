@@ -107,7 +107,7 @@ def test_a_worker_that_holds_the_last_cpu_gets_the_data_of_lost_nodes(case, node
     )
     fitting = threading.Thread(target=trainer.fit, daemon=True)  # Only the main thread can add a node.
     fitting.start()
-    wait_for(lambda: isinstance(trainer.datasets["train"], ray.data.dataset.MaterializedDataset))
+    wait_for(lambda: isinstance(trainer.datasets.get("train"), ray.data.dataset.MaterializedDataset))
     blocks = trainer.datasets["train"].to_arrow_refs()
     holders = {node for place in ray.experimental.get_object_locations(blocks).values() for node in place["node_ids"]}
     assert holders and ray.get_runtime_context().get_node_id() not in holders

@@ -15,9 +15,10 @@ from ray import train
 from spies import random_table
 
 from rl_preproc import InputError, PolicyPreprocessor, PolicyTorchTrainer, get_loader
+from rl_preproc.tables.arrays import from_numpy
 from rl_preproc.training import shards
 from rl_preproc.training.batching import Schedule, batches
-from rl_preproc.training.tensors import to_arrays
+from rl_preproc.training.tensors import WideRows, to_arrays
 
 
 @settings(max_examples=300)
@@ -108,3 +109,14 @@ def test_workers_share_every_row_in_equal_steps(case, start_ray, tmp_path, monke
     assert all(sorted(one[name] + other[name]) == list(range(101)) and one[name] != sorted(one[name]) for name in one)
     assert one["first"] != one["second"]
     assert stream or (one["first"] == one["same seed"] and one["unseeded 0"] != one["unseeded 1"])
+
+
+def test_images_are_served_from_their_blocks():
+    images = np.random.default_rng(0).integers(0, 256, (7, 64, 64, 3), np.uint8)
+    tables = [pa.table({"id": rows, "image": from_numpy(images[rows])}) for rows in np.split(np.arange(7), [2, 5])]
+    windows = [to_arrays(tables[:2], None), to_arrays(tables[2:], None)]
+    schedule = Schedule(steps=4, batch_size=2, fewest_rows=7)
+    found = list(batches(windows, schedule, torch.device("cpu"), np.random.default_rng(0)))
+    assert isinstance(windows[0]["image"], WideRows) and sum(len(batch["id"]) for batch in found) == 7
+    for batch in found:
+        np.testing.assert_array_equal(batch["image"], images[batch["id"].numpy()], strict=True)

@@ -49,7 +49,8 @@ def wait_for(needs: Sequence[Need], fix: str, timeout: float) -> None:
     """Return once the needs are free. The request is a placement group, which an autoscaler sees too."""
     refuse_impossible(needs, fix)
     bundles = [need.bundle for need in needs for _ in range(need.count) if need.bundle]
-    if not bundles:
+    is_short = _beyond_cluster(needs) or _shortfall(needs, ray.available_resources(), "has free")
+    if not bundles or not is_short:
         return
     group, deadline = placement_group(bundles), time.monotonic() + timeout
     try:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from rl_preproc.spaces import Arrays
+from rl_preproc.training.tensors import WideRows, Window
 
 Batch = dict[str, torch.Tensor | np.ndarray]
 
@@ -33,7 +34,7 @@ class Schedule:
 
 
 def batches(
-    windows: Iterable[Arrays],
+    windows: Iterable[Window],
     schedule: Schedule,
     device: torch.device,
     rng: np.random.Generator | None,
@@ -41,11 +42,11 @@ def batches(
 ) -> Iterator[Batch]:
     """Each row of the windows once. With `rng`, up to `mixing_bytes` of a window are shuffled into the next."""
     size, full_left = schedule.batch_size, schedule.full_steps
-    window: Arrays = {}
+    window: Window = {}
     order = np.empty(0, np.int64)
     for arriving in windows:
         if len(order):
-            arriving = {name: _joined(window[name][order], values) for name, values in arriving.items()}
+            arriving = {name: _joined(window[name].take(order, axis=0), values) for name, values in arriving.items()}
         window = arriving
         order = np.arange(_rows(window)) if rng is None else rng.permutation(_rows(window))
         held = 0 if rng is None else mixing_bytes // _row_bytes(window)
@@ -57,7 +58,7 @@ def batches(
         yield _gather(window, rows, device)
 
 
-def _full_batches(window: Arrays, order: np.ndarray, size: int, device: torch.device) -> Iterator[Batch]:
+def _full_batches(window: Window, order: np.ndarray, size: int, device: torch.device) -> Iterator[Batch]:
     at_once = size * max(_GATHER_BYTES // (size * _row_bytes(window)), 1)
     for start in range(0, len(order), at_once):
         rows = order[start : start + at_once]
@@ -66,21 +67,22 @@ def _full_batches(window: Arrays, order: np.ndarray, size: int, device: torch.de
             yield dict(zip(window, parts))
 
 
-def _gather(window: Arrays, rows: np.ndarray, device: torch.device) -> Batch:
+def _gather(window: Window, rows: np.ndarray, device: torch.device) -> Batch:
     """A copy, so that what the loop does to a batch leaves later epochs alone."""
     taken = {name: values.take(rows, axis=0) for name, values in window.items()}
     return {name: torch.from_numpy(x).to(device) if x.dtype.kind in "biuf" else x for name, x in taken.items()}
 
 
-def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _joined(first: np.ndarray, arriving: np.ndarray | WideRows) -> np.ndarray:
+    second = arriving.take(np.arange(arriving.shape[0]), axis=0) if isinstance(arriving, WideRows) else arriving
     if first.shape[1:] == second.shape[1:]:
         return np.concatenate([first, second])
     return np.fromiter([*first, *second], object)  # Lists that had one length in one window only.
 
 
-def _rows(window: Mapping[str, np.ndarray]) -> int:
-    return len(next(iter(window.values())))
+def _rows(window: Window) -> int:
+    return next(iter(window.values())).shape[0]
 
 
-def _row_bytes(window: Mapping[str, np.ndarray]) -> int:
-    return max(sum(values[:1].nbytes for values in window.values()), 1)
+def _row_bytes(window: Window) -> int:
+    return max(sum(math.prod(values.shape[1:]) * values.dtype.itemsize for values in window.values()), 1)

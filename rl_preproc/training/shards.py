@@ -13,8 +13,7 @@ import ray.data
 import ray.train
 
 from rl_preproc.errors import InputError
-from rl_preproc.spaces import Arrays
-from rl_preproc.training.tensors import to_arrays
+from rl_preproc.training.tensors import Window, to_arrays
 
 _PADDING = "_rl_preproc_padding"
 _WINDOW_BYTES = 2**29
@@ -54,7 +53,7 @@ class StoredShard:
 
     def __init__(self, blocks: list[Block], is_split: bool) -> None:
         self._blocks, self._is_split = blocks, is_split
-        self._kept: dict[tuple[str, ...] | None, Arrays] = {}
+        self._kept: dict[tuple[str, ...] | None, Window] = {}
 
     @classmethod
     def of(cls, ds: ray.data.dataset.MaterializedDataset, is_split: bool) -> StoredShard:
@@ -70,7 +69,7 @@ class StoredShard:
         share = sum(block.rows for block in self._blocks) / _place(self._is_split)[1]
         return math.floor(share), math.ceil(share)
 
-    def windows(self, columns: tuple[str, ...] | None, rng: np.random.Generator | None) -> Iterator[Arrays]:
+    def windows(self, columns: tuple[str, ...] | None, rng: np.random.Generator | None) -> Iterator[Window]:
         if columns in self._kept:
             yield self._kept[columns]
             return
@@ -98,7 +97,7 @@ class StoredShard:
         return slices
 
 
-def _fetch(slices: Sequence[_Slice], columns: tuple[str, ...] | None) -> Arrays:
+def _fetch(slices: Sequence[_Slice], columns: tuple[str, ...] | None) -> Window:
     tables = ray.get([one.ref for one in slices])
     return to_arrays([table[one.start : one.stop] for table, one in zip(tables, slices)], columns)
 
@@ -131,7 +130,7 @@ class StreamedShard:
         most = math.ceil(self.rows / workers)
         return most - self._padding(workers), most
 
-    def windows(self, columns: tuple[str, ...] | None, rng: np.random.Generator | None) -> Iterator[Arrays]:
+    def windows(self, columns: tuple[str, ...] | None, rng: np.random.Generator | None) -> Iterator[Window]:
         shard = ray.train.get_dataset_shard(self._key(self._padding(_place(self.is_split)[1])))
         rows = 0
         for table in shard.iter_batches(batch_size=None, batch_format="pyarrow"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ray.data.extensions import ArrowTensorArray
 
 from rl_preproc.errors import InputError
-from rl_preproc.spaces import Arrays, leaves
+from rl_preproc.spaces import leaves
 from rl_preproc.tables import arrays
 from rl_preproc.tables.stage import Stage
 
@@ -60,7 +60,22 @@ class TensorColumns:
         return {name: ArrowTensorArray.from_numpy(values)}
 
 
-def to_arrays(tables: Sequence[pa.Table], columns: Sequence[str] | None) -> Arrays:
+class WideRows:
+    """A column of large rows that stay in their blocks, since joining those would take longer than an epoch."""
+
+    def __init__(self, blocks: list[np.ndarray]) -> None:
+        self._rows = [row for block in blocks for row in block]
+        self.shape, self.dtype = (len(self._rows), *blocks[0].shape[1:]), blocks[0].dtype
+
+    def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
+        return np.array([self._rows[row] for row in rows.tolist()], self.dtype).reshape(-1, *self.shape[1:])
+
+
+Window = Mapping[str, np.ndarray | WideRows]
+_WIDE_ROW_BYTES = 2**12
+
+
+def to_arrays(tables: Sequence[pa.Table], columns: Sequence[str] | None) -> Window:
     """The tables' rows with an array for each column, and for each field of a struct."""
     tables = [_selected(table, columns) for table in tables]
     try:
@@ -84,11 +99,15 @@ def _selected(table: pa.Table, columns: Sequence[str] | None) -> pa.Table:
     return table.select(list(dict.fromkeys(chosen))) if chosen else table
 
 
-def _to_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
+def _to_array(name: str, column: pa.ChunkedArray) -> np.ndarray | WideRows:
     """Numbers, with NaN for nulls. Text, times and lists of several lengths stay what NumPy makes of them."""
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     if _holds_numbers(kind):
         shape = _first_shape(column)
+        if column.nbytes >= _WIDE_ROW_BYTES * len(column):
+            blocks = [arrays.to_numpy(chunk, shape, f"column {name!r}") for chunk in column.chunks]
+            if not any(bad.any() for _, bad in blocks):
+                return WideRows([values for values, _ in blocks])
         values, bad = arrays.to_numpy(column, shape, f"column {name!r}")
         if not bad.any():
             return values
