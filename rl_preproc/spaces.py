@@ -137,6 +137,8 @@ def examples(space: Space, name: str, rows: int, rng: np.random.Generator) -> Ar
         if isinstance(part, Box):
             centre = np.clip(np.zeros(part.shape), part.low, part.high)
             values = rng.uniform(np.maximum(part.low, centre - 2), np.minimum(part.high, centre + 2), shape)
+            if part.dtype != bool and np.dtype(part.dtype).kind != "f":
+                values = values.round()  # Or a mask of 0 and 1 would be all 0.
         else:
             counts = categories(part)
             sizes = np.reshape(counts, part.shape) if counts else 2
