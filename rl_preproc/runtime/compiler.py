@@ -9,11 +9,13 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import onnx
 import torch
 
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph import names
 from rl_preproc.graph.graph import Graph
+from rl_preproc.graph.torch_modes import ExplicitCasts
 from rl_preproc.graph.torch_state import default_torch_state
 from rl_preproc.imports import paused_gc
 from rl_preproc.runtime.onnx_runner import OnnxRunner
@@ -93,8 +95,10 @@ class _Positional(torch.nn.Module):
         self.graph, self.inputs, self.outputs = graph, inputs, outputs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with ExplicitCasts() if self.graph.policy.network.code else contextlib.nullcontext():
+            found = self.graph(dict(zip(self.inputs, tensors)), self.outputs)
         # The copies give each output a node of its own, even one that equals an input or another output.
-        return tuple(x.clone() for x in self.graph(dict(zip(self.inputs, tensors)), self.outputs).values())
+        return tuple(x.clone() for x in found.values())
 
 
 @default_torch_state()
@@ -122,7 +126,8 @@ def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> by
 
 
 def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
-    inputs, results, buffer = list(feed), list(graph.compute(feed, outputs)), io.BytesIO()
+    example = graph.compute(feed, outputs)
+    inputs, results, buffer = list(feed), list(example), io.BytesIO()
     fixed = (names.STATE_IN, names.STATE_OUT) if graph.along_time else ()
     # On a failure the exporter logs its whole graph to stdout, where a command may be printing JSON.
     without_log = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
@@ -130,7 +135,9 @@ def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
         warnings.simplefilter("ignore")
         if graph.policy.network.code:
             # A trace keeps only the branch that it took, and a check on random rows may never take the other.
-            warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=r"(?!torch\.)")
+            # RLlib's ModelV2 and this package branch only on widths.
+            others = r"(?!torch\.|ray\.rllib\.models\.modelv2$|rl_preproc\.graph\.views$)"
+            warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=others)
         # The tracer takes a tenth of a second where the dynamo exporter takes several.
         torch.onnx.export(
             _Positional(graph, inputs, outputs).eval(),
@@ -142,4 +149,17 @@ def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
             opset_version=17,
             dynamo=False,
         )
-    return buffer.getvalue()
+    return _with_fixed_widths(buffer.getvalue(), example)
+
+
+def _with_fixed_widths(content: bytes, example: Arrays) -> bytes:
+    """The exporter leaves open every axis that it cannot infer, but only the first one varies."""
+    model = onnx.load_from_string(content)
+    for output in model.graph.output:
+        axes = output.type.tensor_type.shape.dim
+        del axes[1:]
+        if not axes:
+            axes.add().dim_param = "rows"
+        for width in example[output.name].shape[1:]:
+            axes.add().dim_value = width
+    return model.SerializeToString()
