@@ -12,7 +12,7 @@ from filelock import FileLock
 from rllib_oracle import Case, record
 
 TESTS = Path(__file__).parent
-SOURCES = ("recipe_cache.py", "recipes.py", "rllib_oracle.py", "toy_envs.py", "user_classes.py")
+SOURCES = ("recipe_cache.py", "recipes.py", "rllib_oracle.py", "toy_envs.py", "user_classes.py", "user_models.py")
 PACKAGES = ("ray", "torch", "gymnasium", "numpy", "pyarrow")
 
 

@@ -6,6 +6,7 @@ import importlib.util
 import numpy as np
 import torch
 import user_classes as user
+import user_models as models
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
@@ -20,9 +21,10 @@ from ray.rllib.connectors.common import AddObservationsFromEpisodesToBatch
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
-from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
+from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 from toy_envs import OrderedSamples, SpaceEnv, TeamEnv
 
 VECTOR = Box(-3, 3, (4,))
@@ -38,6 +40,17 @@ NESTED_ACTION = Dict({"move": LEVERS, "pick": Tuple([Discrete(2), MultiDiscrete(
 LSTM = {"use_lstm": True, "lstm_cell_size": 8}
 READS_REWARD = {**LSTM, "lstm_use_prev_reward": True}
 HALF = Box(np.float16([-0.25, 0]), np.float16([3, 0.5]), dtype=np.float16)
+MASKED = Dict({"action_mask": Box(0, 1, (3,), np.int8), "observations": VECTOR})
+ATTENTION = {
+    "use_attention": True,
+    "attention_dim": 8,
+    "attention_num_heads": 2,
+    "attention_head_dim": 4,
+    "attention_memory_inference": 4,
+    "attention_memory_training": 4,
+    "max_seq_len": 5,
+}
+CURIOSITY = {"type": "Curiosity", "feature_dim": 4, "sub_exploration": {"type": "StochasticSampling"}}
 SOFT_Q = {"type": "SoftQ", "temperature": 0.25}
 FILTERS = {"conv_filters": [[4, [3, 3], 2], [6, [5, 5], 1, "valid"]]}
 
@@ -80,6 +93,16 @@ def team(by_agent_filter=True, model=()):
             config.env_runners(env_to_module_connector=lambda env, spaces, device: MeanStdFilter(multi_agent=True))
         config.multi_agent(policies={"scout", "carrier"}, policy_mapping_fn=lambda agent, *_, **__: agent.split("_")[0])
         return config.rl_module(model_config={"fcnet_hiddens": [16], **dict(model)})
+
+    return build
+
+
+def team_of(container=MultiRLModule, **specs):
+    def build():
+        members = {"scout": RLModuleSpec(), "carrier": RLModuleSpec(), **copy.deepcopy(specs)}
+        spec = MultiRLModuleSpec(multi_rl_module_class=container, rl_module_specs=members)
+        trained = [name for name in ("scout", "carrier") if members[name].module_class is not RandomRLModule]
+        return team(False)().multi_agent(policies_to_train=trained).rl_module(rl_module_spec=spec)
 
     return build
 
@@ -153,6 +176,15 @@ BUILT_IN = {
         action=LEVERS, clip_rewards=0.5, model={**LSTM, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
     ),
     "old_lstm_discrete": old(action=PLAIN_CHOICE, model={**LSTM, "lstm_use_prev_action": True}),
+    "old_attention": old(
+        clip_rewards=0.5,
+        model={
+            **ATTENTION,
+            "attention_num_transformer_units": 2,
+            "attention_use_n_prev_actions": 2,
+            "attention_use_n_prev_rewards": 4,
+        },
+    ),
     "old_appo": old(APPOConfig),
     "old_impala": old(IMPALAConfig),
     "old_dqn": old(DQNConfig, hiddens=[8], **BUFFER),
@@ -169,6 +201,24 @@ USER_CODE = {
     "user_masking": new(
         obs=Dict({"action_mask": Box(0.1, 1, (3,)), "observations": VECTOR}), module=ActionMaskingTorchRLModule
     ),
+    "user_int8_mask": new(obs=MASKED, module=ActionMaskingTorchRLModule),
+    "user_spaces": new(obs=user.Span(-3, 3, (4,)), action=user.Menu(3)),
+    "user_container": team_of(user.Container),
+    "user_shared_encoder": team_of(
+        user.SharesEncoder,
+        scout=RLModuleSpec(observation_space=VECTOR),
+        carrier=RLModuleSpec(observation_space=VECTOR),
+        encoder=RLModuleSpec(user.Encoder, observation_space=VECTOR, action_space=CHOICE),
+    ),
+    "user_old_masked": old(
+        obs=MASKED, model={"custom_model": models.Masked, "custom_model_config": {"activation": torch.nn.Tanh}}
+    ),
+    "user_old_gru": old(action=LEVERS, model={"custom_model": models.Gru}),
+    "user_old_windows": old(model={"custom_model": models.Windows}),
+    "user_old_wrapped": old(
+        action=PLAIN_CHOICE, model={"custom_model": models.Features, **READS_REWARD, "lstm_use_prev_action": True}
+    ),
+    "user_old_dqn": old(DQNConfig, hiddens=[8], model={"custom_model": models.Features}, **BUFFER),
     "user_team_action": lambda: team()().env_runners(module_to_env_connector=lambda env, spaces: user.HalvesActions()),
     "user_switches": new(module=user.Switches, action=MultiBinary(3)),
     "user_connector": new(steps=lambda: [user.Squares(), MeanStdFilter()]),
@@ -190,11 +240,12 @@ RECIPES = {
     "shifted_choice": new(DQNConfig, action=Discrete(3, start=1)),
     "user_exploring": new(module=user.ExploresHotter),
     "user_runner": new(env_runner_cls=user.Runner),
-    "user_container": lambda: team(False)().rl_module(
-        rl_module_spec=MultiRLModuleSpec(
-            multi_rl_module_class=user.Container, rl_module_specs={"scout": RLModuleSpec(), "carrier": RLModuleSpec()}
-        )
+    "random_carrier": team_of(carrier=RLModuleSpec(RandomRLModule)),
+    "old_curiosity": old(exploration_config=CURIOSITY),
+    "old_masked_dqn": old(
+        DQNConfig, obs=MASKED, hiddens=[], dueling=False, model={"custom_model": models.MaskedQ}, **BUFFER
     ),
+    "old_custom_sac": old(SACConfig, action=LEVERS, policy_model_config={"custom_model": models.Features}, **BUFFER),
     "bc_learner_only": new(BCConfig, _learner_connector=lambda *_: user.DoublesBatch()),
     "bc_frames": new(
         BCConfig, obs=IMAGE, steps=_frames, _learner_connector=lambda *_: FrameStackingLearner(num_frames=3)

@@ -59,6 +59,27 @@ class Container(MultiRLModule):
         return {key: self[key].forward_inference({"obs": part["obs"] / 2}) for key, part in batch.items()}
 
 
+class Encoder(TorchRLModule):
+    def setup(self):
+        self.layer = torch.nn.Linear(3, 4)
+
+
+class SharesEncoder(MultiRLModule):
+    def _forward_inference(self, batch, **kwargs):
+        encoded = {key: self["encoder"].layer(part["obs"][:, :3]) for key, part in batch.items()}
+        return {key: self[key].forward_inference({"obs": x}) for key, x in encoded.items()}
+
+    _forward_exploration = _forward_inference
+
+
+class Span(gym.spaces.Box):
+    pass
+
+
+class Menu(gym.spaces.Discrete):
+    pass
+
+
 class Runner(SingleAgentEnvRunner):
     pass
 

@@ -44,16 +44,20 @@ def is_rllibs(path: str) -> bool:
     return path.startswith("ray.rllib.") and not path.startswith("ray.rllib.examples.")
 
 
-def require_stock_class(role: str, saved: object, trust: Trust | None) -> None:
-    """Only RLlib's own class may fill the role. With `classes`, the user can say that theirs acts like it."""
+def is_stock_class(role: str, saved: object, trust: Trust | None) -> bool:
+    """Whether RLlib's own class fills the role. With `classes`, the user can say that theirs acts like it."""
     if saved is None:
-        return
+        return True
     path = class_path(saved)
-    name = path.rpartition(".")[2]
-    if trust and (replacement := trust.classes.get(path) or trust.classes.get(name)):
+    if trust and (replacement := trust.classes.get(path) or trust.classes.get(path.rpartition(".")[2])):
         path = class_path(replacement)
-    if is_rllibs(path) and path.rpartition(".")[2] in _STOCK[role]:
+    return is_rllibs(path) and path.rpartition(".")[2] in _STOCK[role]
+
+
+def require_stock_class(role: str, saved: object, trust: Trust | None) -> None:
+    if is_stock_class(role, saved, trust):
         return
+    name = class_path(saved).rpartition(".")[2]
     stock = _STOCK[role][0]
     raise UnsupportedError(
         f"the checkpoint's {role} is {class_path(saved)}, which is not supported: it may change what the policy sees "

@@ -10,6 +10,8 @@ from rl_preproc.checkpoints.user_files import source_of
 from rl_preproc.storage import Location
 
 CTOR = "class_and_ctor_args"
+CONTAINER = "MultiRLModule"
+RANDOM_MODULE = "RandomRLModule"
 
 
 def built_in(cls: Record | None) -> str | None:

@@ -127,19 +127,19 @@ _MODEL_APPLIED = _words("""
     head_fcnet_activation head_fcnet_use_layernorm post_fcnet_hiddens post_fcnet_activation fusionnet_hiddens
     fusionnet_activation free_log_std log_std_clip_param no_final_linear vf_share_layers use_lstm lstm_cell_size
     lstm_use_prev_action lstm_use_prev_reward encoder_latent_dim _time_major _disable_preprocessor_api
-    _disable_action_flattening twin_q dueling num_atoms v_min v_max n_critics n_quantiles
+    _disable_action_flattening twin_q dueling num_atoms v_min v_max n_critics n_quantiles custom_model
+    custom_model_config use_attention attention_num_transformer_units attention_dim attention_num_heads attention_head_dim
+    attention_memory_inference attention_position_wise_mlp_dim attention_use_n_prev_actions attention_use_n_prev_rewards
 """)
 # Refused by name when set.
 _MODEL_CHECKED = _words("""
-    custom_model custom_action_dist custom_preprocessor use_attention
+    custom_action_dist custom_preprocessor
 """)
 # For training, for the env's wrappers, or for what is refused anyway. Initialisers are dropped by their name.
 _MODEL_HARMLESS = _words("""
     max_seq_len double_q epsilon top_quantiles_to_drop_per_net always_check_shapes lstm_use_prev_action_reward
-    _use_default_native_models custom_model_config framestack dim grayscale zero_mean attention_num_transformer_units
-    attention_dim attention_num_heads attention_head_dim attention_memory_inference attention_memory_training
-    attention_position_wise_mlp_dim attention_init_gru_gate_bias attention_use_n_prev_actions
-    attention_use_n_prev_rewards num_actions std_init
+    _use_default_native_models framestack dim grayscale zero_mean attention_memory_training attention_init_gru_gate_bias
+    num_actions std_init
 """)
 MODEL = _MODEL_APPLIED | _MODEL_CHECKED | _MODEL_HARMLESS
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints import audit, decoding, known_settings, old_connectors
+from rl_preproc.checkpoints import audit, decoding, known_settings, limits, old_connectors
 from rl_preproc.checkpoints.components import built_in
+from rl_preproc.checkpoints.custom_models import MODEL_KEYS, read_custom_models
 from rl_preproc.checkpoints.description import Part, Settings
 from rl_preproc.checkpoints.model_configs import from_old_names, read_model_config, read_module_config
 from rl_preproc.checkpoints.old_connectors import Connectors
@@ -47,7 +48,31 @@ def read_network(
         return _module_inside(module_id, config, network_space, action_space, weights, trust)
     if connectors is None:
         connectors = old_connectors.read_connectors({}, config, raw_space is not network_space)
-    return Part(policy_class, _network_settings(config, connectors, raw_space, action_space))
+    settings = _network_settings(config, connectors, raw_space, action_space)
+    _check_model_kind(policy_class, config, settings)
+    code = read_custom_models(config, settings, trust, trusted_config)
+    return Part(policy_class, settings | {"adapter": policy_class} if code else settings, code)
+
+
+def _check_model_kind(policy_class: str, config: Settings, settings: Settings) -> None:
+    in_tensorflow = str(config.get("framework", config.get("framework_str"))).startswith("tf")
+    for key in MODEL_KEYS:
+        model = settings[key]
+        name = model.get("custom_model")
+        if name and in_tensorflow:
+            raise UnsupportedError(
+                f"the custom_model {name!r} is a Keras model, which is not supported. Supported are TensorFlow's "
+                "default models, and custom models in torch."
+            )
+        if name and policy_class.startswith("DDPG"):
+            raise UnsupportedError(
+                f"DDPG and TD3 are not supported with custom_model={name!r}; their default model is."
+            )
+        if model.get("use_attention"):
+            if in_tensorflow or policy_class.startswith(("DQN", "SAC", "CQL", "DDPG")):
+                raise UnsupportedError("use_attention=True is supported only for PPO and its kin, trained in torch.")
+            for option in ("num_transformer_units", "memory_inference", "use_n_prev_actions", "use_n_prev_rewards"):
+                limits.require(model.get(f"attention_{option}", 0), limits.HISTORY_STEPS, f"attention_{option}")
 
 
 def _module_inside(
@@ -68,24 +93,35 @@ def _module_inside(
 
 def _network_settings(config: Settings, connectors: Connectors, raw: Space, actions: Space) -> Settings:
     settings = decoding.to_json_types({key: config[key] for key in _SETTINGS if key in config})
-    for key in ("model", "policy_model_config", "q_model_config"):
+    for key in MODEL_KEYS:
         model = settings[key] = read_model_config(config.get(key))
-        for option in ("custom_model", "custom_action_dist", "custom_preprocessor", "use_attention"):
+        for option in ("custom_action_dist", "custom_preprocessor"):
             if model.get(option):
                 raise UnsupportedError(
-                    f"the old-stack option {option}={model[option]!r} is not supported; default models are."
+                    f"the old-stack option {option}={model[option]!r} is not supported; RLlib's default for it is."
                 )
     # Settings are part of the fingerprint, so each of these is written only where it makes a difference.
     clipping = old_connectors.reward_clipping(connectors)
     reads_reward = settings["model"].get("use_lstm") and settings["model"].get("lstm_use_prev_reward")
     if reads_reward and (clipping or settings.get("clip_rewards")):
         settings["clip_rewards"] = clipping
+    if settings["model"].get("use_attention") or settings["model"].get("custom_model"):
+        settings |= {"clip_rewards": clipping, **_collector_settings(config, connectors)}
     exploration = config.get("exploration_config") or {}
     temperature = settings.get("categorical_distribution_temperature", 1.0) * _soft_q_temperature(exploration)
     if temperature != 1:
         settings |= {"temperature": temperature, "categorical_distribution_temperature": 1.0}
     layer_norm = "ParameterNoise" in audit.class_path(exploration.get("type"))
     return {**settings, "layer_norm": layer_norm, "raw_space": raw, "action_space": actions}
+
+
+def _collector_settings(config: Settings, connectors: Connectors) -> Settings:
+    """What decides which of an episode's earlier steps RLlib showed the model, and in what form."""
+    return {
+        "connectors": "ViewRequirementAgentConnector" in connectors or bool(config.get("enable_connectors")),
+        "keeps_all_views": bool(config.get("output") or config.get("_disable_initialize_loss_from_dummy_batch")),
+        "nested_actions": bool(config.get("_disable_action_flattening")),
+    }
 
 
 def _soft_q_temperature(exploration: Settings) -> float:

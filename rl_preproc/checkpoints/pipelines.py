@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from typing import Any
 
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Space
 
 from rl_preproc.checkpoints import audit, decoding
 from rl_preproc.checkpoints.components import CTOR, built_in, digest
 from rl_preproc.checkpoints.description import MEAN_STD_FILTER, AgentID, Part, UserCode, read_filter
-from rl_preproc.checkpoints.space_formats import read_space
+from rl_preproc.checkpoints.space_formats import dict_parts, read_space
 from rl_preproc.checkpoints.trusted import Trust, require_class
 from rl_preproc.errors import CheckpointError, UnsupportedError
-from rl_preproc.spaces import pick
 from rl_preproc.storage import Location
 
 # Connectors that only move data about; a batch of arrays has no use for them.
@@ -38,31 +37,36 @@ class Pipeline:
     def __init__(self, folder: Location, trust: Trust | None) -> None:
         self._folder, self._trust = folder, trust
         saved = decoding.load(folder, CTOR)
-        audit.require_stock_class("connector pipeline", saved["class"], trust)
+        self._class = saved["class"]
         self._spaces, kwargs = saved["ctor_args_and_kwargs"]
         self.connectors = kwargs["connectors"]
-
-    @cached_property
-    def _read_spaces(self) -> tuple[Space, Space]:
-        return read_space(self._spaces[0]), read_space(self._spaces[1])
 
     @property
     def maps_agents(self) -> bool:
         return any(built_in(cls) == "AgentToModuleMapping" for cls, _, _ in self.connectors)
 
     def agents(self) -> list[AgentID]:
-        observations, actions = self._read_spaces
-        if not isinstance(observations, Dict) or not isinstance(actions, Dict):
+        observations, actions = dict_parts(self._spaces[0]), dict_parts(self._spaces[1])
+        if observations is None or actions is None:
             return []
-        return list(observations.keys()) if set(observations) == set(actions) else []
+        return list(observations) if set(observations) == set(actions) else []
 
-    def spaces(self, agent_id: AgentID | None) -> tuple[Space, Space]:
-        observations, actions = self._read_spaces
-        if agent_id is None:
-            return observations, actions
-        return pick(observations, (agent_id,)), pick(actions, (agent_id,))
+    def space(self, name: str, agent_id: AgentID | None) -> Space:
+        """The env's space of this name. Only this agent's is read, so that another's cannot stand in its way."""
+        trust, index = self._trust, ("observation_space", "action_space").index(name)
+
+        def unpickled() -> object:
+            assert trust
+            space = trust.load(self._folder, CTOR)["ctor_args_and_kwargs"][0][index]
+            return space if agent_id is None else space.spaces[agent_id]
+
+        saved: Any = self._spaces[index]
+        if agent_id is not None:
+            saved = (dict_parts(saved) or {})[agent_id]
+        return read_space(saved, unpickled if trust else None)
 
     def parts(self, agent_id: AgentID | None, multi_agent: bool) -> list[Part]:
+        audit.require_stock_class("connector pipeline", self._class, self._trust)
         parts = []
         for index, (cls, _, kwargs) in enumerate(self.connectors):
             name = built_in(cls)

@@ -15,7 +15,7 @@ from rl_preproc.checkpoints import decoding, limits
 from rl_preproc.checkpoints.description import AgentID, Description, Part
 from rl_preproc.checkpoints.space_formats import read_space, space_as_dict
 from rl_preproc.errors import CheckpointError, OutputError, UnsupportedError
-from rl_preproc.spaces import leaves
+from rl_preproc.spaces import format_space, leaves
 from rl_preproc.storage import Location
 
 # Version 2 adds a torch module's list of calls. Other policies are written as version 1, which every release opens.
@@ -134,6 +134,21 @@ class SavedReader:
         if "$pairs" in value:
             return dict(value["$pairs"])
         return Part(value["$part"], value["settings"]) if "$part" in value else value
+
+    def facts(self) -> dict[str, object]:
+        policy = self._description
+        found = {
+            "algorithm": policy.algorithm,
+            "ray_version": policy.ray_version,
+            "api_stack": policy.api_stack,
+            "framework": "torch",
+            "env": policy.env_id,
+            "gamma": getattr(policy, "gamma", None),
+        }
+        for name in ("observation_space", "action_space"):
+            if isinstance(space := getattr(policy, name), Space):
+                found[name] = format_space(space)
+        return {name: value for name, value in found.items() if value is not None}
 
     def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description:
         return self._description

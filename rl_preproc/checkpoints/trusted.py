@@ -11,10 +11,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from rl_preproc.checkpoints import decoding
-from rl_preproc.errors import CheckpointError
+from rl_preproc.errors import CheckpointError, UnsupportedError, UntrustedCodeError
 from rl_preproc.storage import Location
 
 MappingFunction = Callable[[object, None], object]  # From an agent and its episode to a module's id.
+
+
+class UnsupportedUntrusted(UntrustedCodeError, UnsupportedError):
+    """A class without which not even the policy's description can be read."""
 
 
 class _Missing:

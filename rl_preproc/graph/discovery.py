@@ -17,8 +17,10 @@ USER_CODE = "user code"
 
 def class_for(part: Part, package: str, kind: str) -> Any:
     """The `Component` in one of the package's files whose `rllib_names` hold the part's."""
-    is_users_rllib_class = part.code and not part.is_torch_module
-    found = _classes(package).get(USER_CODE if is_users_rllib_class else part.name)
+    name = part.name
+    if part.code and not part.is_torch_module:
+        name = part.settings.get("adapter", USER_CODE)
+    found = _classes(package).get(name)
     if found is None:
         raise UnsupportedError(f"the {kind} {part.name} is not supported; docs/checkpoints.md lists what is.")
     return found

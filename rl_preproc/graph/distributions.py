@@ -144,18 +144,17 @@ class Distribution:
     """One independent distribution for each leaf of an action space, as in RLlib's default models."""
 
     def __init__(self, space: Space, box: type[Gaussian] = Gaussian, temperature: float = 1.0) -> None:
-        self.heads: dict[str, Any] = {}
-        for leaf in leaves(space, "action"):
-            if categories(leaf.space):
-                self.heads[leaf.name] = Categorical(leaf.space, temperature)
-            elif isinstance(leaf.space, Box) and leaf.space.dtype.kind == "f":  # type: ignore[union-attr]
-                self.heads[leaf.name] = box(leaf.space)
-            else:
-                raise UnsupportedError(
-                    f"{format_space(leaf.space)} actions of type {leaf.space.dtype} are not supported."
-                )
+        self._box, self._temperature = box, temperature
+        self.heads: dict[str, Any] = {leaf.name: self.head_for(leaf.space) for leaf in leaves(space, "action")}
         self.offers = frozenset.intersection(*(head.offers for head in self.heads.values()))
         self.width = sum(head.width for head in self.heads.values())
+
+    def head_for(self, space: Space) -> Categorical | Gaussian:
+        if categories(space):
+            return Categorical(space, self._temperature)
+        if isinstance(space, Box) and space.dtype.kind == "f":  # type: ignore[union-attr]
+            return self._box(space)
+        raise UnsupportedError(f"{format_space(space)} actions of type {space.dtype} are not supported.")
 
     def _split(self, x: torch.Tensor) -> list[tuple[str, Any, torch.Tensor]]:
         widths = [head.width for head in self.heads.values()]

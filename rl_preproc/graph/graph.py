@@ -51,6 +51,27 @@ class Graph(torch.nn.Module):
         self.initial_state = self._initial_state()
         self.eval()
         self.compute(self.example(2, ()), ())
+        if self.network.may_mix_rows:
+            self._require_independent_rows()
+
+    def _require_independent_rows(self) -> None:
+        """Batches are cut anywhere, so a row's answer must not depend on its neighbours or on earlier calls."""
+        feed = self.example(5, ())
+        if any(x.dtype == object for x in feed.values()):  # A connector's episodes can be stepped only once.
+            return
+        outputs = [name for name in ("dist_inputs", "value") if name in self.offers] or ["action"]
+        together = self.compute(feed, outputs)
+        apart = self.compute({name: x[3:] for name, x in feed.items()}, outputs)
+        for name, x in apart.items():
+            if not np.allclose(x, together[name][3:], 1e-3, 1e-4, equal_nan=True):
+                raise UnsupportedError(
+                    f"{self.policy.user_code[-1].label} gives a row another {name} beside other rows or in a later "
+                    "call, which is not supported: each row is computed alone. Expected no batch statistics, no "
+                    "randomness, and no memory outside its state."
+                )
+
+    def needs_noise(self, outputs: Collection[str]) -> bool:
+        return "sampled_action" in outputs or self.network.acts_at_random
 
     @property
     def offers(self) -> list[str]:
@@ -99,7 +120,7 @@ class Graph(torch.nn.Module):
             feed[names.PREV_REWARD] = rng.random(rows, np.float32)
         if names.scoring(outputs):
             feed |= examples(self.policy.action_space, names.LOGGED_ACTION, rows, rng)
-        if "sampled_action" in outputs:
+        if self.needs_noise(outputs):
             feed[names.NOISE] = rng.uniform(0.01, 0.99, (rows, self.network.distribution.width)).astype(np.float32)
         return feed
 
@@ -116,7 +137,11 @@ class Graph(torch.nn.Module):
         picks_q = "q_logged" in outputs and isinstance(self.policy.action_space, Discrete)
         found = self.network(seen, memory, [*outputs, "q_values"] if picks_q else outputs)
         inputs, distribution = found.get("dist_inputs"), self.network.distribution
-        raw = self.actions.finish(distribution.greedy(inputs) if distribution else found, inputs)
+        if self.network.acts_at_random:
+            chosen = distribution.sample(inputs, feed[names.NOISE])
+        else:
+            chosen = distribution.greedy(inputs) if distribution else found
+        raw = self.actions.finish(chosen, inputs)
         action = self.actions.to_env(raw)
         if self.needs_prev_action:
             memory.next_state |= _renamed(action, "action", "prev_action") | _renamed(raw, "action", "raw_action")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import tree
 from gymnasium.spaces import Space
 
 from rl_preproc.spaces import Arrays, categories, leaves
@@ -42,6 +43,11 @@ class Component(torch.nn.Module):
 def per_row(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A value a row, shaped to broadcast against `like`."""
     return vector.reshape(-1, *[1] * (like.dim() - 1))
+
+
+def narrowed(obs: Any) -> Any:
+    """Nested tensors as RLlib hands them to a model: floats as float32, and the rest as they are."""
+    return tree.map_structure(lambda x: x.float() if x.is_floating_point() else x, obs)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

@@ -30,6 +30,8 @@ class Network(Component):
     trainable: list[str]  # The parameters that it was built to learn.
     # For one row, where the module has no layers that the compiler could measure.
     multiplications = width = 0
+    may_mix_rows = False  # Whether it must be shown to compute each row alone.
+    acts_at_random = False  # Whether even its greedy action is a draw.
 
     def __init__(self, policy: Description) -> None:
         super().__init__()

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-import tree
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
 
 from rl_preproc.checkpoints.description import Description
@@ -13,11 +12,25 @@ from rl_preproc.graph.discovery import USER_CODE
 from rl_preproc.graph.distributions import Distribution, Gaussian, SquashedGaussian, UserDistribution
 from rl_preproc.graph.networks import load_weights
 from rl_preproc.graph.networks.rl_module import RLModuleNetwork
-from rl_preproc.graph.parts import Memory, TensorsByName
-from rl_preproc.spaces import unnest
+from rl_preproc.graph.parts import Memory, TensorsByName, narrowed
+from rl_preproc.spaces import Arrays, unnest
 
 _BOX = {"TorchDiagGaussian": Gaussian, "TorchSquashedGaussian": SquashedGaussian}
 _OUTPUTS = {"action_dist_inputs": "dist_inputs", "embeddings": "embedding", "qf_preds": "q_values"}
+
+
+def require_torch(module: object, label: str) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise UnsupportedError(
+            f"{label} is not a TorchRLModule, which is not supported. The checkpoint's other modules still load: "
+            "pass agent_id or module_id, or a dict of policies by agent."
+        )
+
+
+def load_module_weights(module: torch.nn.Module, weights: Arrays) -> None:
+    if isinstance(module, TargetNetworkAPI) and set(weights) - set(module.state_dict()):
+        module.make_target_networks()
+    load_weights(module, weights)
 
 
 class UserModule(RLModuleNetwork):
@@ -30,15 +43,27 @@ class UserModule(RLModuleNetwork):
         code = policy.network.code
         assert code
         self.label, self.action_space = code.label, policy.action_space
-        self.module = code.cls(*code.args, **code.kwargs)
-        if isinstance(self.module, TargetNetworkAPI) and set(policy.weights) - set(self.module.state_dict()):
-            self.module.make_target_networks()
-        load_weights(self.module, policy.weights)
-        has_critic = isinstance(self.module, ValueFunctionAPI) and not policy.network.settings["inference_only"]
+        self.build_module(policy)
         # The first run shows which of the others the module really returns.
         self.offers = {"dist_inputs", "embedding", "q_values"}
-        if has_critic:
+        if self.has_critic(policy):
             self.offers.add("value")
+
+    def build_module(self, policy: Description) -> None:
+        code = policy.network.code
+        assert code
+        self.module = code.cls(*code.args, **code.kwargs)
+        require_torch(self.module, self.label)
+        load_module_weights(self.module, policy.weights)
+
+    def has_critic(self, policy: Description) -> bool:
+        return isinstance(self.module, ValueFunctionAPI) and not policy.network.settings["inference_only"]
+
+    def infer(self, batch: TensorsByName) -> TensorsByName:
+        return self.module.forward_inference(batch)
+
+    def explore(self, batch: TensorsByName) -> TensorsByName:
+        return self.module.forward_exploration(batch)
 
     def _distribution(self, greedy_inputs: torch.Tensor, batch: TensorsByName) -> Distribution | UserDistribution:
         cls = self.module.get_inference_action_dist_cls()
@@ -51,7 +76,7 @@ class UserModule(RLModuleNetwork):
         """Whether RLlib's samples came from the distribution whose mode is the greedy action."""
         try:
             with torch.random.fork_rng(devices=[]):
-                saw = self.module.forward_exploration(batch)
+                saw = self.explore(batch)
             exploring = self.module.get_exploration_action_dist_cls()
         except Exception:  # A module that was written only to act greedily has no other distribution.
             return True
@@ -60,10 +85,9 @@ class UserModule(RLModuleNetwork):
 
     def forward(self, obs: Any, memory: Memory, wanted: Collection[str]) -> TensorsByName:
         def batch() -> TensorsByName:  # A new one for each call, since modules take theirs apart.
-            narrowed = tree.map_structure(lambda x: x.float() if x.is_floating_point() else x, obs)
-            return self.batch(narrowed, memory, self.module)
+            return self.batch(narrowed(obs), memory, self.module)
 
-        saw = self.module.forward_inference(batch())
+        saw = self.infer(batch())
         kept = {_OUTPUTS.get(key, key): saw[key] for key in (*_OUTPUTS, "actions", "state_out") if key in saw}
         if "value" in wanted and "value" in self.offers:
             kept["value"] = self.module.compute_values(batch())
