@@ -57,8 +57,11 @@ class _Actor:
         self.program = program
         self.state, self.fresh = program.start(seats), program.start(1)
         self.reward = [0.0] * seats
+        self.draws: dict[int, np.random.Generator] = {}  # By seat, for a policy that acts at random.
 
-    def reset(self, seat: int) -> None:
+    def reset(self, seat: int, seed: list[int]) -> None:
+        if names.NOISE in self.program.inputs:
+            self.draws[seat] = np.random.default_rng(seed)
         self.reward[seat] = 0.0
         for name, value in self.fresh.items():
             self.state[name][seat] = value[0]
@@ -69,6 +72,11 @@ class _Actor:
         feed |= {name: x[seats] for name, x in self.state.items()}
         if program.needs_prev_reward:
             feed[names.PREV_REWARD] = np.array([self.reward[seat] for seat in seats], np.float32)
+        if self.draws:
+            width = program.inputs[names.NOISE].shape
+            feed[names.NOISE] = np.array(
+                [self.draws[seat].uniform(1e-7, 1 - 1e-7, width) for seat in seats], np.float32
+            )
         found = live.run(program, feed, len(seats))
         for name, x in program.carry(found).items():
             self.state[name][seats] = x
@@ -126,8 +134,8 @@ class Player:
         while waiting or games:
             while waiting and free:
                 seat, episode = free.pop(), Episode(index=waiting.pop())
-                for actor in actors.values():
-                    actor.reset(seat)
+                for number, actor in enumerate(actors.values()):
+                    actor.reset(seat, [self.seed + episode.index, number])
                 obs = self._copy_if_recording(envs[seat].reset(seed=self.seed + episode.index)[0])
                 games[seat] = _Game(envs[seat], episode, obs)
                 if self.record and None in actors:

@@ -132,7 +132,7 @@ class PolicyLayer(torch.nn.Module):
             feed |= self._read_memory(rows, state, prev_action, prev_reward)
         else:
             arguments.refuse_history(state, prev_action, prev_reward)
-        if "sampled_action" in self.outputs:
+        if graph.needs_noise(self.outputs):
             noise = torch.rand(rows, graph.network.distribution.width, dtype=torch.float32, device=self._device)
             feed[names.NOISE] = noise.clamp(min=_SMALLEST_NOISE)
         arguments.check_rows(feed, rows)

@@ -38,7 +38,7 @@ def apply(stage: Stage, batch: Batch) -> Batch:
                 columns[str(label)] = to_arrow(batch[label], arrays.from_rows)
             except _UNREADABLE as error:
                 raise InputError(f"cannot read column {label!r} as numbers of one form: {error}") from error
-        elif "sampled_action" in stage.options.outputs:  # Other columns tell rows apart.
+        elif stage.draws:  # Other columns tell rows apart.
             with contextlib.suppress(*_UNREADABLE):
                 columns[str(label)] = to_arrow(batch[label])
     _check_lengths(columns)

@@ -63,9 +63,14 @@ class Stage:
         return any(program.initial_state for program in self.programs.values())
 
     @property
+    def draws(self) -> bool:
+        """Whether an output is random, so that equal rows must be told apart."""
+        return any(names.NOISE in program.inputs for program in self.programs.values())
+
+    @property
     def needs_positions(self) -> bool:
         """Whether only its position tells a row from an equal one in another block."""
-        return "sampled_action" in self.options.outputs and not self.options.names_steps
+        return self.draws and not self.options.names_steps
 
     @property
     def task_rows(self) -> int:
@@ -109,7 +114,7 @@ class Stage:
 
     def compute(self, table: pa.Table) -> list[pa.Array]:
         """The new columns, with rows in the table's order."""
-        identity = row_identity(table, self.options) if "sampled_action" in self.options.outputs else []
+        identity = row_identity(table, self.options) if self.draws else []
         if self.options.agent_column is None:
             return self._columns(table, self.programs[None], identity)
         parts, order = [self._no_rows], [np.empty(0, int)]
