@@ -103,13 +103,13 @@ def test_a_newer_installed_ray_tells_its_own_keys_from_the_users(case, changed, 
         Policy.from_checkpoint(changed("ppo", kl_target=5))
 
 
-@pytest.mark.parametrize("trust_code", [False, True])
-def test_a_users_container_is_refused_from_every_folder(case, tmp_path, trust_code):
+def test_a_users_container_needs_trust_from_every_folder(case, tmp_path):
     root = Path(case("user_container").path)
     alone = shutil.copytree(root / MODULES, tmp_path / "alone")
     for source in (root, root / MODULES / "scout", alone, alone / "scout"):
-        with pytest.raises(UnsupportedError, match=r"multi_rl_module_class is user_classes\.Container"):
-            Policy.from_checkpoint(source, "scout", trust_code=trust_code)
+        with pytest.raises(UnsupportedError, match=r"multi_rl_module_class is user_classes\.Container.*trust_code"):
+            Policy.from_checkpoint(source, "scout")
+        assert Policy.from_checkpoint(source, "scout", trust_code=True, skip_connectors=True).description.user_code
     assert Policy.from_checkpoint(root, "scout", trust_code=True, classes={"Container": MultiRLModule})
 
 

@@ -128,8 +128,9 @@ _MODEL_APPLIED = _words("""
     fusionnet_activation free_log_std log_std_clip_param no_final_linear vf_share_layers use_lstm lstm_cell_size
     lstm_use_prev_action lstm_use_prev_reward encoder_latent_dim _time_major _disable_preprocessor_api
     _disable_action_flattening twin_q dueling num_atoms v_min v_max n_critics n_quantiles custom_model
-    custom_model_config use_attention attention_num_transformer_units attention_dim attention_num_heads attention_head_dim
-    attention_memory_inference attention_position_wise_mlp_dim attention_use_n_prev_actions attention_use_n_prev_rewards
+    custom_model_config use_attention attention_num_transformer_units attention_dim attention_num_heads
+    attention_head_dim attention_memory_inference attention_position_wise_mlp_dim
+    attention_use_n_prev_actions attention_use_n_prev_rewards
 """)
 # Refused by name when set.
 _MODEL_CHECKED = _words("""

@@ -90,12 +90,12 @@ def _measure(graph: Graph, row: Arrays, outputs: tuple[str, ...]) -> tuple[Array
 
 
 class _Positional(torch.nn.Module):
-    def __init__(self, graph: Graph, inputs: list[str], outputs: tuple[str, ...]) -> None:
+    def __init__(self, graph: Graph, inputs: list[str], outputs: tuple[str, ...], casts: bool) -> None:
         super().__init__()
-        self.graph, self.inputs, self.outputs = graph, inputs, outputs
+        self.graph, self.inputs, self.outputs, self.casts = graph, inputs, outputs, casts
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with ExplicitCasts() if self.graph.policy.network.code else contextlib.nullcontext():
+        with ExplicitCasts() if self.casts else contextlib.nullcontext():
             found = self.graph(dict(zip(self.inputs, tensors)), self.outputs)
         # The copies give each output a node of its own, even one that equals an input or another output.
         return tuple(x.clone() for x in found.values())
@@ -109,15 +109,16 @@ def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> by
         if part.code:
             raise UnsupportedError(f"the connector {part.name} is Python code, which cannot be compiled.")
     try:
-        model = _trace(graph, graph.example(3, outputs, precise), outputs)
-        runner = OnnxRunner(model)
-        for rows in (1, 2, 17):
-            feed = graph.example(rows, outputs, precise)
-            found = runner(feed)
-            for name, expected in graph.compute(feed, outputs).items():
-                same_shape = found[name].shape == expected.shape
-                if not same_shape or not np.allclose(found[name], expected, _TOLERANCE, _TOLERANCE):
-                    raise ValueError(f"{name} differs from the RLModule's")
+        feed = graph.example(3, outputs, precise)
+        model = _trace(graph, feed, outputs)
+        try:
+            _check(model, graph, outputs, precise)
+        except Exception:
+            if not policy.network.code:
+                raise
+            # The casts hide where a branch was taken, so they come only after a trace that found none.
+            model = _trace(graph, feed, outputs, casts=True)
+            _check(model, graph, outputs, precise)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         label = policy.network.code.label if policy.network.code else policy.network.name
@@ -125,7 +126,18 @@ def to_onnx(graph: Graph, outputs: tuple[str, ...], precise: bool = False) -> by
     return model
 
 
-def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
+def _check(model: bytes, graph: Graph, outputs: tuple[str, ...], precise: bool) -> None:
+    runner = OnnxRunner(model)
+    for rows in (1, 2, 17):
+        feed = graph.example(rows, outputs, precise)
+        found = runner(feed)
+        for name, expected in graph.compute(feed, outputs).items():
+            same_shape = found[name].shape == expected.shape
+            if not same_shape or not np.allclose(found[name], expected, _TOLERANCE, _TOLERANCE):
+                raise ValueError(f"{name} differs from the RLModule's")
+
+
+def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...], casts: bool = False) -> bytes:
     example = graph.compute(feed, outputs)
     inputs, results, buffer = list(feed), list(example), io.BytesIO()
     fixed = (names.STATE_IN, names.STATE_OUT) if graph.along_time else ()
@@ -133,14 +145,14 @@ def _trace(graph: Graph, feed: Arrays, outputs: tuple[str, ...]) -> bytes:
     without_log = mock.patch.object(torch._C, "_jit_onnx_log", create=True)
     with warnings.catch_warnings(), torch.no_grad(), without_log:
         warnings.simplefilter("ignore")
-        if graph.policy.network.code:
+        if graph.policy.network.code and not casts:
             # A trace keeps only the branch that it took, and a check on random rows may never take the other.
-            # RLlib's ModelV2 and this package branch only on widths.
-            others = r"(?!torch\.|ray\.rllib\.models\.modelv2$|rl_preproc\.graph\.views$)"
+            # RLlib's old models branch only on widths.
+            others = r"(?!torch\.|ray\.rllib\.models\.|rl_preproc\.graph\.views$)"
             warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=others)
         # The tracer takes a tenth of a second where the dynamo exporter takes several.
         torch.onnx.export(
-            _Positional(graph, inputs, outputs).eval(),
+            _Positional(graph, inputs, outputs, casts).eval(),
             tuple(torch.tensor(x) for x in feed.values()),
             buffer,  # type: ignore[arg-type]
             input_names=inputs,
