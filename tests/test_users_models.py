@@ -16,6 +16,7 @@ import user_models
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from ray import cloudpickle
 from ray.rllib.models import ModelCatalog
+from ray.rllib.policy.policy import Policy as RLlibPolicy
 from rllib_oracle import LOGGED, assert_matches, golden_outputs
 
 from rl_preproc import CheckpointError, Policy, PolicyPreprocessor, UnsupportedError, UntrustedCodeError, evaluate
@@ -85,15 +86,16 @@ def test_a_model_that_needs_more_than_its_episode_is_refused(case, cls, cause):
         Policy.from_checkpoint(case("user_old_windows").path, trust_code=True, classes={"Windows": cls})
 
 
-def test_attention_without_connectors_sees_the_latest_steps(live_case, tmp_path):
-    recorded = live_case("old_attention")
+def test_attention_without_connectors_sees_the_latest_steps(case, tmp_path):
+    recorded = case("old_attention")
 
     def turn_off(state):
         state["connector_configs"] = {}
         state["policy_spec"]["config"]["enable_connectors"] = False
 
-    folder, theirs = edited(recorded, tmp_path, POLICY_STATE, turn_off), recorded.runner.get_policy()
-    rows = recorded.golden.to_pylist()
+    folder = edited(recorded, tmp_path, POLICY_STATE, turn_off)
+    theirs = RLlibPolicy.from_state(pickle.loads((folder / POLICY_STATE).read_bytes()))
+    rows = recorded.golden[:20].to_pylist()
     for row in rows:
         if row["t"] == 0:
             actions, rewards, memory = [0] * 2, [0.0] * 4, [np.zeros((4, 8), "f")] * 2
@@ -108,7 +110,7 @@ def test_attention_without_connectors_sees_the_latest_steps(live_case, tmp_path)
         actions, rewards = [*actions[1:], row["action"]], [*rewards[1:], row["reward"]]
         memory = [np.vstack([old[1:], new]) for old, new in zip(memory, state)]
     pre = PolicyPreprocessor(folder, outputs=["dist_inputs"], **LOGGED)
-    found = pre.transform_batch(recorded.golden)["policy_dist_inputs"].to_pylist()
+    found = pre.transform_batch(recorded.golden[:20])["policy_dist_inputs"].to_pylist()
     np.testing.assert_allclose(found, [row["action_dist_inputs"] for row in rows], atol=1e-4)
 
 

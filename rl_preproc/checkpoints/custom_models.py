@@ -7,6 +7,7 @@ import json
 import pkgutil
 import re
 from collections.abc import Callable
+from typing import Any
 
 from rl_preproc.checkpoints import audit, decoding
 from rl_preproc.checkpoints.description import Settings, UserCode
@@ -41,7 +42,7 @@ def read_custom_models(
     for key, model in models.items():
         saved, options = model["custom_model"], model.get("custom_model_config") or {}
         name = audit.class_path(saved)
-        cls = trust.classes.get(name) or trust.classes.get(name.rpartition(".")[2])
+        cls: Any = trust.classes.get(name) or trust.classes.get(name.rpartition(".")[2])
         if cls is None and isinstance(saved, str):
             cls = _named_class(name)
         elif cls is None:

@@ -234,7 +234,7 @@ class NewStackReader:
         classes = [require_class(saved["class"], label)]
         for spec in kwargs.get("rl_module_specs", {}).values():
             classes += [require_class(cls, audit.class_path(cls)) for cls in (spec.module_class, spec.catalog_class)]
-        weights = {}
+        weights: Arrays = {}
         for member in self._container.folders():
             if decoding.find(member, "module_state"):
                 weights |= {f"{member.name}/{name}": x for name, x in _module_weights(member).items()}

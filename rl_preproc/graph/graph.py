@@ -59,7 +59,7 @@ class Graph(torch.nn.Module):
         feed = self.example(5, ())
         if any(x.dtype == object for x in feed.values()):  # A connector's episodes can be stepped only once.
             return
-        outputs = [name for name in ("dist_inputs", "value") if name in self.offers] or ["action"]
+        outputs: list[str] = [name for name in ("dist_inputs", "value") if name in self.offers] or ["action"]
         together = self.compute(feed, outputs)
         apart = self.compute({name: x[3:] for name, x in feed.items()}, outputs)
         for name, x in apart.items():

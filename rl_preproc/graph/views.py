@@ -80,7 +80,7 @@ class Views:
         self.states = [name for name in views if name.startswith("state_in_")]
         for name in self.states:
             column = views[name].column
-            self._blank[column] = {column: self._first_state(column, states, declared.get(column))}
+            self._blank[column] = {_state_leaf(column): self._first_state(column, states, declared.get(column))}
         usable = {name for name, one in declared.items() if one.used_for_compute_actions}
         self._views = {name: view for name, view in views.items() if name in usable and self._is_known(view)}
         self._refused = {*_UNKNOWN, *views}
@@ -132,7 +132,7 @@ class Views:
         return sorted({view.column for view in self._views.values()})
 
     def initial_state(self) -> Arrays:
-        state = {}
+        state: Arrays = {}
         for column in self._columns():
             if depth := self._depth(column):
                 state |= {f"module.{leaf}": np.stack([x] * depth) for leaf, x in self._blank[column].items()}
@@ -163,7 +163,7 @@ class Views:
     def _history(self, column: str, newest: TensorsByName | None, memory: Memory) -> TensorsByName:
         """Each leaf as (rows, steps, ...), the oldest step first."""
         if newest is None:
-            return {column: memory.state[f"module.{column}"]}
+            return {leaf: memory.state[f"module.{leaf}"] for leaf in self._blank[column]}
         history = {leaf: x.unsqueeze(1) for leaf, x in newest.items()}
         if column == OBS:
             memory.next_state["module.started"] = torch.ones_like(memory.state["module.started"])
@@ -180,9 +180,15 @@ class Views:
     def remember(self, state_out: list[torch.Tensor], memory: Memory) -> None:
         for name in self.states:
             column = self._views[name].column
-            earlier = memory.state[f"module.{column}"]
-            newest = state_out[int(column.removeprefix(_STATE))].reshape(-1, 1, *self._blank[column][column].shape)
-            memory.next_state[f"module.{column}"] = torch.cat([earlier, newest.to(earlier.dtype)], 1)[:, 1:]
+            key = f"module.{_state_leaf(column)}"
+            earlier, shape = memory.state[key], self._blank[column][_state_leaf(column)].shape
+            newest = state_out[int(column.removeprefix(_STATE))].reshape(-1, 1, *shape)
+            memory.next_state[key] = torch.cat([earlier, newest.to(earlier.dtype)], 1)[:, 1:]
+
+
+def _state_leaf(column: str) -> str:
+    """Users of an export pair outputs with inputs by replacing "state_out", so that must not appear twice."""
+    return f"memory_{column.removeprefix(_STATE)}"
 
 
 def _pick(history: torch.Tensor, places: list[int]) -> torch.Tensor:

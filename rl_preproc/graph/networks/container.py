@@ -22,6 +22,7 @@ _ROWS = 3
 class ContainerMember(UserModule):
     rllib_names = (CONTAINER,)
     may_mix_rows = True
+    container: Any
 
     def build_module(self, policy: Description) -> None:
         code = policy.network.code
