@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rl_preproc.training.loader import get_loader
     from rl_preproc.training.trainer import PolicyTorchTrainer
     from rl_preproc.training.worker import get_policy, get_preprocessor
+    from rl_preproc.verification.verify import verify
 
 # ONNX Runtime reads this when it is imported, and otherwise reports to Microsoft. Each of our workers passes here.
 _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -48,6 +49,7 @@ _HOMES = {
     "record_gif": "evaluation.pictures",
     "rollouts": "evaluation.rollouts",
     "generate_features": "features.job",
+    "verify": "verification.verify",
 }
 
 __all__ = [
@@ -73,6 +75,7 @@ __all__ = [
     "record_gif",
     "rollouts",
     "start_ray",
+    "verify",
 ]
 
 

@@ -12,6 +12,7 @@ import click
 from rl_preproc.cli.checkpoints import best, export, inspect
 from rl_preproc.cli.evaluate import evaluate
 from rl_preproc.cli.features import features
+from rl_preproc.cli.verify import verify
 from rl_preproc.errors import RLPreprocError
 
 
@@ -27,7 +28,7 @@ class _Commands(click.Group):
             sys.exit(130)
 
 
-@click.group(cls=_Commands, commands=[inspect, features, best, evaluate, export])
+@click.group(cls=_Commands, commands=[inspect, verify, features, best, evaluate, export])
 @click.version_option(package_name="rl-preproc")
 def main() -> None:
     """Use a trained RLlib policy without RLlib's Algorithm."""
