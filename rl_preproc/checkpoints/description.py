@@ -119,6 +119,12 @@ class Reader(Protocol):
     def mapped_module(self, agent_id: AgentID) -> str | None:
         """What the saved `policy_mapping_fn` says, if it may be run and can answer."""
 
+    def facts(self) -> dict[str, object]:
+        """What the files tell even if the policy is refused. It never raises, and leaves out what it cannot learn.
+
+        The keys are algorithm, ray_version, api_stack, framework, env, gamma, observation_space and action_space.
+        """
+
 
 def read_weights(state: dict[str, object], where: object) -> dict[str, np.ndarray]:
     for name, value in state.items():

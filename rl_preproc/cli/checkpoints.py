@@ -14,20 +14,28 @@ from rl_preproc.defaults import METRIC
 @click.command()
 @click.argument("checkpoint")
 @options.as_json
-def inspect(checkpoint: str, as_json: bool) -> None:
-    """Say what a checkpoint holds and needs. Runs none of its code."""
+@options.loading
+def inspect(checkpoint: str, as_json: bool, **loading: Any) -> None:
+    """Say what a checkpoint holds and needs. Runs none of its code without --trust-code."""
     from rl_preproc.policy.inspection import inspect_checkpoint
+    from rl_preproc.policy.loading import LoadOptions
 
-    found = inspect_checkpoint(checkpoint)
+    found = inspect_checkpoint(checkpoint, LoadOptions.of(loading))
     if as_json:
-        click.echo(json.dumps(found, indent=1))
-        return
-    modules = found.pop("modules")
-    for block in (found, *modules):
-        for key, value in block.items():
-            if value is not None:
-                click.echo(f"{key.replace('_', ' '):18} {_printable(_as_text(value))}")
-        click.echo()
+        click.echo(json.dumps(found, indent=1, default=str))
+    else:
+        general = {key: value for key, value in found.items() if key not in ("modules", "refused")}
+        for block in (general, *found["modules"]):
+            _print_block(block)
+    if found["refused"]:
+        raise click.ClickException(_printable(found["refused"]))
+
+
+def _print_block(block: dict[str, object]) -> None:
+    for key, value in block.items():
+        if value is not None:
+            click.echo(f"{key.replace('_', ' '):18} {_printable(_as_text(value))}")
+    click.echo()
 
 
 def _as_text(value: object) -> str:
