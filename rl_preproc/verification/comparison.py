@@ -16,6 +16,8 @@ ABSOLUTE = 1e-4
 RELATIVE = 1e-5
 
 Rows = Sequence[np.ndarray]
+# How large an output gets, overall or for each number of a row. A sum that comes out near 0 rounds like its terms.
+Scale = float | np.ndarray
 
 
 def numbers(column: pa.Array | pa.ChunkedArray | Iterable[object]) -> list[np.ndarray]:
@@ -33,30 +35,33 @@ def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return np.inf if np.isnan(largest) else float(largest)
 
 
-def wrong_rows(ours: Rows, theirs: Rows) -> list[int]:
+def wrong_rows(ours: Rows, theirs: Rows, scale: Scale = 0) -> list[int]:
     """The rows that differ by more than rounding."""
-    return [row for row, pair in enumerate(zip(ours, theirs, strict=True)) if not _is_close(*pair)]
+    pairs = enumerate(zip(ours, theirs, strict=True))
+    return [row for row, (a, b) in pairs if a.shape != b.shape or not _close(a, b, scale).all()]
 
 
-def tied_rows(ours: Rows, theirs: Rows, logits: Rows, action_space: Space) -> list[int]:
+def tied_rows(ours: Rows, theirs: Rows, logits: Rows, action_space: Space, scale: Scale = 0) -> list[int]:
     """The rows whose actions differ only because rounding broke a tie the other way."""
-    return [row for row in wrong_rows(ours, theirs) if _is_tie(ours[row], theirs[row], logits[row], action_space)]
+    wrong = wrong_rows(ours, theirs, scale)
+    return [row for row in wrong if _is_tie(ours[row], theirs[row], logits[row], action_space, scale)]
 
 
-def _is_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, RELATIVE, ABSOLUTE)
+def _close(ours: np.ndarray, theirs: np.ndarray, scale: Scale) -> np.ndarray:
+    return np.isclose(ours, theirs, RELATIVE, ABSOLUTE + RELATIVE * scale)
 
 
-def _is_tie(ours: np.ndarray, theirs: np.ndarray, logits: np.ndarray, action_space: Space) -> bool:
+def _is_tie(ours: np.ndarray, theirs: np.ndarray, logits: np.ndarray, action_space: Space, scale: Scale) -> bool:
     """Whether two actions differ only in discrete parts, where one took the best logit and the other its equal."""
     if ours.shape != theirs.shape:
         return False
+    close = _close(ours, theirs, scale)
     at = logit_at = 0
     for leaf in leaves(action_space, "action"):
         choices = categories(leaf.space)
         if choices is None:
             size = int(np.prod(leaf.space.shape))
-            if not _is_close(ours[at : at + size], theirs[at : at + size]):
+            if not close[at : at + size].all():
                 return False
             at, logit_at = at + size, logit_at + 2 * size
             continue

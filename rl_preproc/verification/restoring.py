@@ -48,6 +48,7 @@ _IN_THIS_PROCESS = {
     "batch_mode": "complete_episodes",
     "rollout_fragment_length": 1,
 }
+_STOCK_RUNNERS = (SingleAgentEnvRunner, MultiAgentEnvRunner, RolloutWorker)
 _PIPELINES = ("env_to_module_connector", "module_to_env_connector")
 _MODULES = "learner_group/learner/rl_module"
 _DEEPEST_PART = 4  # A module's folder lies this far below its algorithm's.
@@ -56,12 +57,23 @@ _DEEPEST_PART = 4  # A module's folder lies this far below its algorithm's.
 class RLlibCheckpoint:
     """An algorithm's checkpoint as the installed RLlib sees it."""
 
-    def __init__(self, source: CheckpointSource, trust: Trust) -> None:
+    def __init__(self, source: CheckpointSource, classes: Mapping[str, type]) -> None:
         self.folder = _algorithm_folder(Location.of(source))
-        self._trust = trust
+        self._trust = Trust(classes)
         self._is_old_stack = (self.folder / "policies").is_dir()
         with self.loading():
-            self.config = self._read_config()
+            self.config = self._read_config(self._trust)
+        self._keep_own_runner(classes)
+
+    def _keep_own_runner(self, classes: Mapping[str, type]) -> None:
+        """Naming RLlib's runner in `classes` claims that the user's changes nothing. Playing in theirs checks that."""
+        others = {name: cls for name, cls in classes.items() if cls not in _STOCK_RUNNERS}
+        if len(others) == len(classes):
+            return
+        with self.loading():
+            original = self._read_config(Trust(others)).env_runner_cls
+        if isinstance(original, type) and issubclass(original, EnvRunner):  # Otherwise it cannot be imported.
+            vars(self.config)["env_runner_cls"] = original
 
     @contextmanager
     def loading(self, verb: str = "load") -> Iterator[None]:
@@ -83,15 +95,15 @@ class RLlibCheckpoint:
         except (OSError, ValueError, LookupError, TypeError, CheckpointError):
             return ""
 
-    def _read_config(self) -> AlgorithmConfig:
+    def _read_config(self, trust: Trust) -> AlgorithmConfig:
         # `Trust.load` is plain unpickling, except that a class which nothing uses need not be importable.
         if self._is_old_stack:
-            self._state = self._trust.load(self.folder, "algorithm_state")
+            self._state = trust.load(self.folder, "algorithm_state")
             algorithm = self._state["algorithm_class"]
             if not hasattr(algorithm, "get_default_config"):
                 raise ImportError(f"there is no algorithm {getattr(algorithm, '__name__', algorithm)} here")
             return algorithm.get_default_config().update_from_dict(self._state["config"])
-        args, kwargs = self._trust.load(self.folder, "class_and_ctor_args")["ctor_args_and_kwargs"]
+        args, kwargs = trust.load(self.folder, "class_and_ctor_args")["ctor_args_and_kwargs"]
         saved = args[0] if args else kwargs["config"]
         config = AlgorithmConfig.from_state(saved) if isinstance(saved, dict) else saved
         if config.is_offline and not config.env:  # It meets an env only when it is evaluated.
@@ -133,7 +145,9 @@ class RLlibCheckpoint:
         spec = config.get_multi_rl_module_spec(spaces=runner.get_spaces(), inference_only=False)
         learner_module = spec.build()
         self._restore_weights(learner_module)
-        runner.set_state({"rl_module": learner_module.get_state(inference_only=True)})
+        # A recurrent critic's memory is carried by the runner's copy, so that needs the critic's weights too.
+        has_memory = any(module.is_stateful() for module in learner_module.values())
+        runner.set_state({"rl_module": learner_module.get_state(inference_only=not has_memory)})
         return runner, learner_module
 
     def _restore_connectors(self, runner: EnvRunner) -> None:

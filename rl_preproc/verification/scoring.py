@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import ray
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 
 from rl_preproc.policy.policy import Policy
 from rl_preproc.spaces import leaves, pick
 from rl_preproc.tables import arrays
 from rl_preproc.tables.options import ColumnOptions
 from rl_preproc.tables.stage import Stage
-from rl_preproc.verification.comparison import distance, numbers, tied_rows, wrong_rows
+from rl_preproc.verification.comparison import Rows, Scale, distance, numbers, tied_rows, wrong_rows
 from rl_preproc.verification.recording import Step
 from rl_preproc.verification.report import Difference, Verification
 
@@ -39,12 +39,14 @@ def compare(played: Sequence[tuple[Policy, list[Step]]], episodes: int) -> Verif
         ours = _our_outputs(policy, steps, [name for name in theirs if name in policy.available_outputs])
         expected = {"dist_inputs", "value"}.intersection(policy.available_outputs)
         not_compared |= expected.union(theirs).difference(ours)
-        logits = theirs.get("dist_inputs") or theirs.get("q_values")
-        tied = set(tied_rows(ours["action"], theirs["action"], logits, policy.action_space)) if logits else set()
+        scales = {name: _scale(policy, name, theirs[name]) for name in ours}
+        tied: set[int] = set()
+        if logits := theirs.get("dist_inputs") or theirs.get("q_values"):
+            tied = set(tied_rows(ours["action"], theirs["action"], logits, policy.action_space, scales["action"]))
         ties += len(tied)
         for name in ours:
             forgiven = tied if name == "action" else set()
-            rows[name] += _judged(steps, ours[name], theirs[name], forgiven)
+            rows[name] += _judged(steps, ours[name], theirs[name], scales[name], forgiven)
     return Verification(
         rows=len(rows["action"]),
         episodes=episodes,
@@ -82,8 +84,25 @@ def _column(space: Space, values: list[object]) -> pa.Array:
     return arrays.from_leaves(space, "x", stacked)
 
 
-def _judged(steps: list[Step], ours: list[np.ndarray], theirs: list[np.ndarray], forgiven: set[int]) -> list[_Row]:
-    wrong = set(wrong_rows(ours, theirs)) - forgiven
+def _scale(policy: Policy, output: str, theirs: Rows) -> Scale:
+    if output == "action":
+        parts = [leaf.space for leaf in leaves(policy.action_space, "")]
+        return np.concatenate([_stretch(part) for part in parts]) if policy.description.unsquash else 0
+    found = np.concatenate(theirs)
+    if output == "value":
+        found = np.abs(found)
+    return float(found[np.isfinite(found)].max(initial=0))  # A very negative logit is a mask, and no measure.
+
+
+def _stretch(space: Space) -> np.ndarray:
+    """By how much unsquashing multiplies each number's rounding."""
+    if isinstance(space, Box) and space.is_bounded() and space.low.dtype.kind == "f":
+        return np.ravel(space.high.astype(float) - space.low) / 2
+    return np.zeros(space.shape or ()).ravel()
+
+
+def _judged(steps: list[Step], ours: Rows, theirs: Rows, scale: Scale, forgiven: set[int]) -> list[_Row]:
+    wrong = set(wrong_rows(ours, theirs, scale)) - forgiven
     rows = []
     for row, step in enumerate(steps):
         apart = 0.0 if row in forgiven else distance(ours[row], theirs[row])

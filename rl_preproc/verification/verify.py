@@ -14,7 +14,6 @@ import torch
 from rl_preproc.checkpoints.description import AgentID, Reader
 from rl_preproc.checkpoints.saved import SavedReader
 from rl_preproc.checkpoints.sources import CheckpointSource
-from rl_preproc.checkpoints.trusted import Trust
 from rl_preproc.errors import InputError, UnsupportedError, UntrustedCodeError
 from rl_preproc.graph.notices import without_rllib_notices
 from rl_preproc.graph.torch_state import default_torch_state
@@ -79,7 +78,7 @@ def verify(
     # Building networks draws random numbers, and RLlib warns of much that the user cannot act on.
     with torch.random.fork_rng([]), default_torch_state(), without_rllib_notices(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        checkpoint = RLlibCheckpoint(source, Trust(loading.classes))
+        checkpoint = RLlibCheckpoint(source, loading.classes or {})
         only = None if reader.multi_agent else Policy(loading.read_policy(reader), loading.device)
         steps = _play(checkpoint, env, only, int(episodes), int(seed), int(max_steps))
     played = [
