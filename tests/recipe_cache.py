@@ -11,6 +11,8 @@ import recipes
 from filelock import FileLock
 from rllib_oracle import Case, record
 
+from rl_preproc.verification import recording
+
 TESTS = Path(__file__).parent
 SOURCES = ("recipe_cache.py", "recipes.py", "rllib_oracle.py", "toy_envs.py", "user_classes.py", "user_models.py")
 PACKAGES = ("ray", "torch", "gymnasium", "numpy", "pyarrow")
@@ -18,7 +20,8 @@ PACKAGES = ("ray", "torch", "gymnasium", "numpy", "pyarrow")
 
 def _fingerprint():
     """Of all that decides what a recipe makes."""
-    parts = [sys.version, *map(version, PACKAGES), *((TESTS / file).read_bytes() for file in SOURCES)]
+    files = [Path(recording.__file__), *(TESTS / file for file in SOURCES)]
+    parts = [sys.version, *map(version, PACKAGES), *(file.read_bytes() for file in files)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -1,7 +1,6 @@
-"""Save a checkpoint with RLlib, and note what RLlib's own runner does with it."""
+"""Save a checkpoint with RLlib, and note what RLlib's own runner does with it, as `verify` would."""
 
 import contextlib
-import copy
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -11,12 +10,13 @@ import pyarrow as pa
 import pytest
 import torch
 import toy_envs
-import tree
 
-from rl_preproc.spaces import categories, leaves
+from rl_preproc.verification import recording
+from rl_preproc.verification.comparison import numbers, tied_rows, wrong_rows
 
 SHARED = (Path(__file__).parents[2] / "shared").resolve()
 LOGGED = {"episode_column": "episode_id", "step_column": "t", "action_column": "action", "reward_column": "reward"}
+COLUMNS = {"action": "action", "dist_inputs": "action_dist_inputs", "value": "value", "q_values": "q_values"}
 
 
 @dataclass
@@ -76,16 +76,20 @@ def record(config, folder):
     runner = algo.eval_env_runner if offline else algo.env_runner
     try:
         new = config.enable_rl_module_and_learner
-        columns = (_new_stack if new else _old_stack)(algo, runner, folder / "checkpoint")
+        steps = (_new_stack if new else _old_stack)(algo, runner, folder / "checkpoint")
     finally:
         algo.stop()
-    rows = [{key: _cell(value) for key, value in row.items()} for row in toy_envs.LOG]
-    for row in rows if config.is_multi_agent else ():
-        row["action"] = np.ravel(row["action"]).astype(float).tolist()
-    golden = pa.Table.from_pylist(rows)
-    for name, values in columns.items() if rows else ():
-        golden = golden.append_column(name, pa.array(values))
+    golden = pa.Table.from_pylist([_row(step) for step in steps])
     return Case(str(folder / "checkpoint"), golden, runner)
+
+
+def _row(step):
+    row = {"obs": _cell(step.obs), "action": _cell(step.action), "reward": step.reward}
+    if step.agent is not None:  # One column holds actions of several spaces.
+        row = {"agent_id": step.agent, **row, "action": np.ravel(step.action).astype(float).tolist()}
+    else:
+        row |= {COLUMNS[name]: x.item() if name == "value" else x.tolist() for name, x in step.outputs.items()}
+    return {"episode_id": step.episode, "t": step.t, **row}
 
 
 def _new_stack(algo, runner, path):
@@ -95,93 +99,32 @@ def _new_stack(algo, runner, path):
         acting = runner.module[key] if algo.config.is_multi_agent else runner.module
         acting.set_state(learner[key].get_state())
     runner.sample(num_episodes=6, explore=False)
-    for connector in runner._env_to_module.connectors:
-        connector._update_stats = False
+    recording.freeze_filters(runner)
     algo.save_to_path(path)
-
-    columns = {}
-    if not algo.config.is_multi_agent:
-        module, forward = learner["default_policy"], runner.module.forward_inference
-
-        def noted(batch):
-            result = forward(copy.deepcopy(batch))
-            found = {key: result[key] for key in ("action_dist_inputs",) if key in result}
-            if hasattr(module, "compute_values") and type(algo).__name__ != "BC":
-                found["value"] = module.compute_values(batch)
-            if type(algo).__name__ == "DQN":
-                found["q_values"] = module.compute_q_values(batch)["qf_preds"]
-            for key, x in found.items():
-                columns.setdefault(key, []).append(x.item() if key == "value" else x.flatten().tolist())
-            return result
-
-        runner.module.forward_inference = noted
-    toy_envs.LOG.clear()
-    with torch.no_grad():
-        for _ in range(8):
-            runner.sample(num_episodes=1, explore=False)
-    vars(runner.module).pop("forward_inference", None)
-    return columns
+    return recording.record(runner, learner, episodes=8)
 
 
 def _old_stack(algo, runner, path):
-    policy = algo.get_policy()
-    policy.set_weights(_shaken(policy.get_weights()))
+    for policy in runner.policy_map.values():
+        policy.set_weights(_shaken(policy.get_weights()))
     for _ in range(3):
         runner.sample()
-    policy.agent_connectors.in_eval()
-    runner.sample()  # The runner has already filtered this episode's first observation.
+    recording.freeze_filters(runner)
     algo.save(str(path))
-    # It has also sent that episode's first action, and will have begun another when it stops.
-    del toy_envs.LOG[:-1]
-    batches = []
-    while len(toy_envs.LOG) < 60:
-        batches.append(runner.sample()["default_policy"])
-    toy_envs.LOG.pop()
-    names = {"action_dist_inputs": "action_dist_inputs", "vf_preds": "value"}
-    batch = tree.map_structure(lambda *x: np.concatenate(x), *({k: b[k] for k in names if k in b} for b in batches))
-    return {names[key]: values.tolist() for key, values in batch.items()}
-
-
-def numbers(column):
-    """All numbers of each row, in one list a row, however the column nests them."""
-    rows = column.to_pylist() if hasattr(column, "to_pylist") else column
-    return [np.concatenate([np.ravel(part) for part in tree.flatten(row)]).astype(float) for row in rows]
+    return recording.record(runner, None, episodes=8)
 
 
 def golden_outputs(golden):
     """The outputs that a golden table can check, with the column that holds each."""
-    names = {"action": "action", "dist_inputs": "action_dist_inputs", "value": "value", "q_values": "q_values"}
-    return {output: column for output, column in names.items() if column in golden.column_names}
-
-
-def is_tie(found, expected, logits, action_space):
-    """Whether two actions differ only in discrete parts, where one took the best logit and the other its equal."""
-    at = logit_at = 0
-    for leaf in leaves(action_space, "action"):
-        choices = categories(leaf.space)
-        if choices is None:
-            size = int(np.prod(leaf.space.shape))
-            if not np.allclose(found[at : at + size], expected[at : at + size], 1e-5, 1e-4):
-                return False
-            at, logit_at = at + size, logit_at + 2 * size
-            continue
-        for count in choices:
-            part = logits[logit_at : logit_at + count]
-            taken = {found[at], expected[at]}
-            top_two = np.argsort(part)[-2:]
-            if len(taken) > 1 and not (taken == set(top_two) and np.ptp(part[top_two]) < 1e-4):
-                return False
-            at, logit_at = at + 1, logit_at + count
-    return True
+    return {output: column for output, column in COLUMNS.items() if column in golden.column_names}
 
 
 def assert_matches(table, action_space=None):
     """Every policy_ column equals the golden column beside it. Given the space, rounding may break a tie either way."""
     for output, column in golden_outputs(table).items():
         found, expected = numbers(table[f"policy_{output}"]), numbers(table[column])
-        assert [x.shape for x in found] == [x.shape for x in expected]
-        wrong = [i for i, (a, b) in enumerate(zip(found, expected)) if not np.allclose(a, b, 1e-5, 1e-4)]
+        wrong = wrong_rows(found, expected)
         if output == "action" and action_space is not None and "action_dist_inputs" in table.column_names:
-            logits = numbers(table["action_dist_inputs"])
-            wrong = [i for i in wrong if not is_tie(found[i], expected[i], logits[i], action_space)]
+            tied = tied_rows(found, expected, numbers(table["action_dist_inputs"]), action_space)
+            wrong = [row for row in wrong if row not in tied]
         assert not wrong, f"{output} differs in {len(wrong)} rows: {found[wrong[0]]} against {expected[wrong[0]]}"
