@@ -89,6 +89,22 @@ def test_the_old_stack_plays_with_several_agents(tmp_path):
     assert report and report.rows == 2 * (4 + 4 + 3), str(report)
 
 
+class TakingTurns(toy_envs.TeamEnv):
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(self.agents[:1]), {}
+
+    def step(self, actions):
+        self.t += 1
+        obs = self._observe([self.agents[self.t % 3]])
+        return obs, dict.fromkeys(obs, 1.0), {"__all__": False}, {"__all__": False}, {}
+
+
+def test_agents_that_take_turns_keep_their_own_memory_and_can_be_cut(case):
+    report = check(case("team_lstm").path, TakingTurns, max_steps=10)
+    assert report and report.rows == 20, str(report)
+
+
 def nudge_a_weight(policy):
     name = next(name for name in policy.weights if name.startswith(("pi.", "_logits.")) and name.endswith("bias"))
     return replace(policy, weights={**policy.weights, name: policy.weights[name] + np.float32(0.002)})

@@ -108,6 +108,7 @@ class _Recorder:
         self._latest: dict[AgentID | None, Step] = {}
         self._decisions: dict[AgentID | None, tuple[str, Outputs]] = {}
         self._actions_taken: Counter[AgentID | None] = Counter()
+        self._gone: set[AgentID | None] = set()
         self.steps: list[Step] = []
         self.finished = 0
 
@@ -122,6 +123,7 @@ class _Recorder:
         obs, info = _in_env(self._reset, seed=seed, options=options)
         self._obs = self._by_agent(obs)
         self._latest.clear()
+        self._gone.clear()
         self._actions_taken.clear()
         return obs, info
 
@@ -135,12 +137,22 @@ class _Recorder:
         for agent, own in self._by_agent(reward).items():
             if agent in self._latest:
                 self._latest[agent].reward += float(np.sum(own))
+        for flags in (terminated, truncated):
+            self._gone.update(agent for agent, is_set in self._by_agent(flags).items() if is_set)
         self._length += 1
-        if self._length == self._max_steps:
-            truncated = {**truncated, "__all__": True} if self._has_agents else True
-        if self._is_for_all(terminated) or self._is_for_all(truncated):
-            self.finished += 1
+        is_over = self._is_for_all(terminated) or self._is_for_all(truncated)
+        if not is_over and self._length == self._max_steps:
+            obs, truncated = self._cut(obs, truncated)
+            is_over = True
+        self.finished += is_over
         return obs, reward, terminated, truncated, info
+
+    def _cut(self, obs: Any, truncated: Any) -> tuple[Any, Any]:
+        if not self._has_agents:
+            return obs, True
+        # RLlib wants a last observation even of an agent that awaits its turn. No action follows from it.
+        waiting = {agent: self._obs[agent] for agent in self._latest if agent not in self._gone}
+        return {**copy.deepcopy(waiting), **obs}, {**truncated, "__all__": True}
 
     def _add_step(self, agent: AgentID | None, action: object) -> None:
         module_id, outputs = self._decisions.pop(agent)
