@@ -101,7 +101,7 @@ def _new_stack(algo, runner, path):
     runner.sample(num_episodes=6, explore=False)
     recording.freeze_filters(runner)
     algo.save_to_path(path)
-    return recording.record(runner, learner, episodes=8)
+    return recording.record(runner, learner, episodes=8, seed=1)  # Left alone, it repeats one episode.
 
 
 def _old_stack(algo, runner, path):
