@@ -16,7 +16,7 @@ from ray.rllib.utils.error import EnvError
 from rl_preproc.checkpoints.trusted import require_class
 from rl_preproc.errors import CheckpointError, InputError
 from rl_preproc.policy.policy import Policy
-from rl_preproc.spaces import format_space, leaves
+from rl_preproc.spaces import categories, leaves
 
 EnvSource = str | Callable[..., gym.Env] | None  # None stands for the env that the checkpoint names.
 
@@ -93,7 +93,7 @@ def require_fit(env: gym.Env, policy: Policy) -> None:
         "action": (env.action_space, policy.action_space),
     }
     for kind, (found, expected) in pairs.items():
-        fits = format_space(found) == format_space(expected)
+        fits = _layout(found) == _layout(expected)
         if fits and kind == "action":
             fits = _has_same_bounds(found, expected)
         if not fits:
@@ -101,6 +101,11 @@ def require_fit(env: gym.Env, policy: Policy) -> None:
                 f"the env has the {kind} space {found}, but the policy was trained on {expected}. "
                 "Use the env, with the wrappers, that it was trained on."
             )
+
+
+def _layout(space: gym.Space) -> list[object]:
+    """Without the classes' names, since an env may use a subclass of Box or Discrete."""
+    return [(leaf.path, leaf.space.shape, categories(leaf.space)) for leaf in leaves(space, "")]
 
 
 def _has_same_bounds(found: gym.Space, expected: gym.Space) -> bool:

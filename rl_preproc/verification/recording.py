@@ -64,7 +64,7 @@ def record(
     """
     env = env_of(runner)
     recorder = _Recorder(env, seed, max_steps)
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack:
         _shadow(stack, env, "reset", recorder.reset)
         _shadow(stack, env, "step", recorder.step)
         if learner_module is None:
@@ -142,17 +142,21 @@ class _Recorder:
         self._length += 1
         is_over = self._is_for_all(terminated) or self._is_for_all(truncated)
         if not is_over and self._length == self._max_steps:
-            obs, truncated = self._cut(obs, truncated)
+            obs, reward, truncated = self._cut(obs, reward, truncated)
             is_over = True
         self.finished += is_over
         return obs, reward, terminated, truncated, info
 
-    def _cut(self, obs: Any, truncated: Any) -> tuple[Any, Any]:
+    def _cut(self, obs: Any, reward: Any, truncated: Any) -> tuple[Any, Any, Any]:
         if not self._has_agents:
-            return obs, True
-        # RLlib wants a last observation even of an agent that awaits its turn. No action follows from it.
+            return obs, reward, True
+        # RLlib wants a last observation and reward even of an agent that awaits its turn. No action follows from them.
         waiting = {agent: self._obs[agent] for agent in self._latest if agent not in self._gone}
-        return {**copy.deepcopy(waiting), **obs}, {**truncated, "__all__": True}
+        return (
+            {**copy.deepcopy(waiting), **obs},
+            {**dict.fromkeys(waiting, 0.0), **reward},
+            {**truncated, "__all__": True},
+        )
 
     def _add_step(self, agent: AgentID | None, action: object) -> None:
         module_id, outputs = self._decisions.pop(agent)
@@ -212,6 +216,7 @@ def _watch_modules(stack: ExitStack, runner: EnvRunner, learner_module: MultiRLM
         for row, agent in enumerate(agents):
             recorder.note(agent, module_id, {name: x[row].numpy().flatten() for name, x in found.items()})
 
+    @torch.no_grad()
     def watched(batch: dict[str, Any]) -> dict[str, Any]:
         result = forward(copy.deepcopy(batch))  # A module may change its batch, which the critic reads next.
         if not runner.config.is_multi_agent:

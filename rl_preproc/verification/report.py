@@ -39,7 +39,7 @@ class Verification:
         episodes: How many it played.
         differences: For each output that was compared, its largest difference and where that is.
         ties: Rows whose actions differ only where a discrete part's top two logits tie. They count as matches.
-        not_compared: Outputs that only one side gave, for some or all rows.
+        not_compared: Outputs that only one side gave, for some or all rows, and modules that act at random.
         ray_version: The Ray that played.
     """
 
@@ -69,7 +69,7 @@ class Verification:
         if self.ties:
             lines.append(f"In {self.ties} rows the top two logits tied, and either action counts.")
         if self.not_compared:
-            lines.append(f"Not compared, since only one side gives it: {', '.join(self.not_compared)}.")
+            lines.append(f"Not compared: {', '.join(self.not_compared)}.")
         return "\n".join(lines)
 
     def to_json(self) -> str:

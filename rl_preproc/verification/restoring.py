@@ -191,7 +191,7 @@ def _class_that_gives(env: gym.Env) -> type:
 
 
 def _algorithm_folder(source: Location) -> Location:
-    """The source itself, the checkpoint that it is a part of, or a Tune run's best."""
+    """The source itself, the checkpoint that it is a part of or that it holds, or a Tune run's best."""
     folder = source
     for _ in range(_DEEPEST_PART + 1):
         is_source_or_holds_it = folder == source or source.path.startswith(_parts_of(folder))
@@ -200,6 +200,9 @@ def _algorithm_folder(source: Location) -> Location:
         folder = folder.parent
     if source.is_dir() and trials.trial_folders(source):
         return _algorithm_folder(Location.of(ranking.best_checkpoint(source)))
+    inner = source.folders() if source.is_dir() else []
+    if len(inner) == 1 and decoding.find(inner[0], "algorithm_state"):  # Early versions saved into checkpoint_N.
+        return inner[0]
     raise UnsupportedError(
         f"the installed Ray {ray.__version__} cannot load {source} into a runner, so there is nothing to compare "
         "with. It needs a whole algorithm's folder, with its algorithm_state file: not a lone module or policy, nor "

@@ -11,6 +11,7 @@ import pyarrow as pa
 import ray
 from gymnasium.spaces import Box, Space
 
+from rl_preproc.errors import InputError
 from rl_preproc.policy.policy import Policy
 from rl_preproc.spaces import leaves, pick
 from rl_preproc.tables import arrays
@@ -35,6 +36,9 @@ def compare(played: Sequence[tuple[Policy, list[Step]]], episodes: int) -> Verif
     ties = 0
     not_compared: set[str] = set()
     for policy, steps in played:
+        if policy.description.network.name.endswith("RandomRLModule"):
+            not_compared.add(f"the random actions of module {steps[0].module_id!r}")
+            continue
         theirs = _their_outputs(policy, steps)
         ours = _our_outputs(policy, steps, [name for name in theirs if name in policy.available_outputs])
         expected = {"dist_inputs", "value"}.intersection(policy.available_outputs)
@@ -47,6 +51,8 @@ def compare(played: Sequence[tuple[Policy, list[Step]]], episodes: int) -> Verif
         for name in ours:
             forgiven = tied if name == "action" else set()
             rows[name] += _judged(steps, ours[name], theirs[name], scales[name], forgiven)
+    if not rows:
+        raise InputError("nothing to compare: only modules that act at random were chosen. Pass another module_id.")
     return Verification(
         rows=len(rows["action"]),
         episodes=episodes,

@@ -88,6 +88,7 @@ def verify(
     return compare(played, int(episodes))
 
 
+@torch.enable_grad()  # Curiosity trains a network of its own while it plays.
 def _play(
     checkpoint: RLlibCheckpoint, source: envs.EnvSource, only: Policy | None, episodes: int, seed: int, max_steps: int
 ) -> list[Step]:
