@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -20,8 +21,9 @@ from rl_preproc import CheckpointError, Policy, PolicyPreprocessor
 from rl_preproc.runtime.onnx_runner import OnnxRunner
 from rl_preproc.spaces import unnest
 
-STORED = {path.parent.name: path.parent for root in (SHARED / "checkpoints", Path(__file__).parent / "data")
-          for path in sorted(root.glob("*/case.json"))}  # fmt: skip
+DATA = Path(__file__).parent / "data"
+STORED = {path.parent.name: path.parent for root in (SHARED / "checkpoints", SHARED / "cases", DATA)
+          for path in sorted(root.glob("*/case.json")) if (path.parent / "golden.parquet").exists()}  # fmt: skip
 UNMERGED = STORED.pop("ppo_meanstd_unmerged", None)
 # Named here so that they show as skips where they are absent.
 REFERENCE = [
@@ -31,7 +33,11 @@ REFERENCE = [
     "ppo_meanstd", "ppo_meanstd_no_local", "ppo_meanstd_remote", "ppo_multi_agent", "ppo_multidiscrete",
     "ppo_pendulum", "ppo_tuple_obs", "ray240_ppo_cartpole", "ray240_ppo_meanstd", "ray249_ppo_cartpole",
     "ray28_ddpg_mountaincar", "ray28_ppo_cartpole", "sac_pendulum", "tune_experiment",
+    "custom_container", "float16_action", "oldstack_reward_sign", "ray113_tf_dqn_dueling", "ray113_tf_lstm_prev",
+    "ray113_tf_ppo_cartpole", "ray113_tf_ppo_free_std", "ray113_torch_ppo_meanstd", "ray23_tf_vision",
+    "ray28_attention", "ray28_custom_mask",
 ]  # fmt: skip
+FROM_MAIN = ("ppo_custom_main", "custom_container")
 KEPT = sorted({*STORED, *REFERENCE})
 NAMES = [*recipes.BUILT_IN, *recipes.TEAMS, *recipes.USER_CODE, *KEPT]
 
@@ -42,12 +48,21 @@ def each_policy(names):
 
 
 @functools.lru_cache(maxsize=16)
-def load_policy(path, agent, trust_code):
-    return Policy.from_checkpoint(path, agent_id=agent, trust_code=trust_code)
+def load_policy(name, path, agent):
+    return Policy.from_checkpoint(path, agent_id=agent, **load_options(name))
+
+
+def notes(name):
+    return json.loads((STORED[name] / "case.json").read_text()) if name in STORED else {}
+
+
+def load_options(name):
+    classes = {saved: pkgutil.resolve_name(path) for saved, path in notes(name).get("classes", {}).items()}
+    return {"trust_code": needs_trust(name), "classes": classes}
 
 
 def needs_trust(name):
-    return name in recipes.USER_CODE or name in ("ppo_custom_module", "ppo_custom_main", "ppo_framestack_cnn")
+    return name in (*recipes.USER_CODE, *FROM_MAIN) or bool(notes(name).get("needs_code") or notes(name).get("classes"))
 
 
 @pytest.fixture
@@ -56,18 +71,18 @@ def found(name, case, monkeypatch):
         return case(name)
     if name not in STORED:
         pytest.skip("needs the reference checkpoints")
-    if name == "ppo_custom_main" and sys.version_info[:2] != (3, 11):
+    if name in FROM_MAIN and sys.version_info[:2] != (3, 11):
         pytest.skip("holds the bytecode of Python 3.11")
     monkeypatch.syspath_prepend(STORED[name])
-    folder = json.loads((STORED[name] / "case.json").read_text()).get("experiment_dir", "checkpoint")
+    folder = notes(name).get("experiment_dir") or notes(name).get("best_checkpoint", "checkpoint")
     return Case(str(STORED[name] / folder), pq.read_table(STORED[name] / "golden.parquet"))
 
 
 def preprocessor(name, found):
     options = {"outputs": list(golden_outputs(found.golden)), **LOGGED}
     if "agent_id" in found.golden.column_names:
-        return PolicyPreprocessor(found.path, agent_column="agent_id", trust_code=needs_trust(name), **options)
-    return PolicyPreprocessor(load_policy(found.path, None, needs_trust(name)), **options)
+        return PolicyPreprocessor(found.path, agent_column="agent_id", **load_options(name), **options)
+    return PolicyPreprocessor(load_policy(name, found.path, None), **options)
 
 
 def shuffled(table):
@@ -115,7 +130,7 @@ def test_predict_matches_step_by_step(name, found):
         return result, result.pop("state", None)
 
     outputs = list(golden_outputs(found.golden))
-    assert_matches(step_by_step(found, lambda agent: load_policy(found.path, agent, needs_trust(name)), step))
+    assert_matches(step_by_step(found, lambda agent: load_policy(name, found.path, agent), step))
 
 
 @pytest.mark.parametrize("name", ["nested", "lstm_previous", "old_lstm", "team_lstm", "user_history", *KEPT])
@@ -130,7 +145,7 @@ def test_transform_matches_on_rows_shuffled_over_blocks(name, found, ray2):
 @each_policy(name for name in NAMES if not needs_trust(name))
 def test_a_saved_and_then_exported_policy_matches_in_onnxruntime(name, found, tmp_path):
     def load(agent):
-        original = load_policy(found.path, agent, False)
+        original = load_policy(name, found.path, agent)
         original.save(tmp_path / f"{agent}")
         policy = Policy.from_checkpoint(tmp_path / f"{agent}")
         assert policy.fingerprint == original.fingerprint
@@ -157,7 +172,7 @@ def test_a_saved_and_then_exported_policy_matches_in_onnxruntime(name, found, tm
 @each_policy(NAMES)
 def test_every_offered_output_has_a_row_for_each_row(name, found):
     agent = found.golden["agent_id"][0].as_py() if "agent_id" in found.golden.column_names else None
-    policy = load_policy(found.path, agent, needs_trust(name))
+    policy = load_policy(name, found.path, agent)
     row = found.golden.slice(0, 1).to_pylist()[0]
     obs, action = as_batch(row["obs"], policy.observation_space), as_batch(row["action"], policy.action_space)
     scored = {"action": action} if {"logp", "q_logged"} & set(policy.available_outputs) else {}

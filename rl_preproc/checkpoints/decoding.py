@@ -52,7 +52,10 @@ def read_bytes(file: Location) -> bytes:
 
 def load(folder: Location, stem: str) -> Any:
     """The content of the pickle or msgpack file of this name."""
-    file = find(folder, stem) or folder / f"{stem}.pkl"
+    return load_file(find(folder, stem) or folder / f"{stem}.pkl")
+
+
+def load_file(file: Location) -> Any:
     with reading(file):
         content = read_bytes(file)
         return unpack_msgpack(content) if ".msgp" in file.name else inert.loads(content)

@@ -6,6 +6,7 @@ and numeric NumPy arrays come back as themselves, and every other object as a `R
 
 from __future__ import annotations
 
+import math
 import pickletools
 import re
 from dataclasses import dataclass, field
@@ -123,11 +124,35 @@ def _call(function: Record, args: tuple[Any, ...]) -> Any:
         return args[0].encode("latin1")
     if name.startswith("numpy.") and name.endswith(".scalar") and isinstance(args[0], np.dtype):
         return np.frombuffer(args[1], args[0])[0]
-    if name.startswith("numpy.") and name.endswith("._frombuffer") and isinstance(args[1], np.dtype):
+    if _is_frombuffer(name) and isinstance(args[1], np.dtype):
         if len(args) == 5 and args[4] is not None:  # NumPy 2.3 keeps the memory order of transposed arrays.
             return np.frombuffer(args[0], args[1]).reshape(args[2]).transpose(args[4])
         return np.frombuffer(args[0], args[1]).reshape(args[2], order=args[3])
+    if name == "torch._utils._rebuild_tensor_v2":
+        return _tensor(*args[:4]) if _is_float_storage(args[0]) and len(args[2]) <= 8 else Record(name, args)
     return Record(name, args)
+
+
+def _is_frombuffer(name: str) -> bool:
+    is_rays = name.startswith("ray.cloudpickle.") and name.endswith("._numpy_frombuffer")  # Until Ray 1.0.
+    return is_rays or (name.startswith("numpy.") and name.endswith("._frombuffer"))
+
+
+def _is_float_storage(storage: object) -> bool:
+    if not isinstance(storage, Record) or storage.name != "torch.storage._load_from_bytes" or not storage.args:
+        return False
+    return b"torch\nFloatStorage\n" in storage.args[0][:512]
+
+
+def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """Ray 0.8 pickled torch's own tensors. A storage ends in its length and its values."""
+    content, size = storage.args[0], math.prod(shape)
+    start = len(content) - 4 * size
+    fills_storage = offset == 0 and start >= 8 and int.from_bytes(content[start - 8 : start], "little") == size
+    is_contiguous = all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
+    if not fills_storage or not is_contiguous:
+        return Record("torch.Tensor")
+    return np.frombuffer(content, "<f4", offset=start).reshape(shape)
 
 
 def _build(record: Record, state: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints import decoding, limits
+from rl_preproc.checkpoints import decoding, facts, limits
 from rl_preproc.checkpoints.description import AgentID, Description, Part
 from rl_preproc.checkpoints.space_formats import read_space, space_as_dict
 from rl_preproc.errors import CheckpointError, OutputError, UnsupportedError
@@ -114,10 +114,10 @@ class SavedReader:
         if hashlib.sha256(content).hexdigest() != header["sha256"]:
             raise CheckpointError(f"{folder / header['arrays']} is damaged. Copy or save the policy again.")
         self._arrays = safetensors.numpy.load(content)
-        self._description = Description(**self._decode(header["policy"]))
-        self.default_module: str | None = self._description.module_id
-        self.module_ids = [self._description.module_id]
-        self.agent_ids = [] if self._description.agent_id is None else [self._description.agent_id]
+        self.description = Description(**self._decode(header["policy"]))
+        self.default_module: str | None = self.description.module_id
+        self.module_ids = [self.description.module_id]
+        self.agent_ids = [] if self.description.agent_id is None else [self.description.agent_id]
 
     def _decode(self, value: Any, depth: int = 0) -> Any:
         # A level of a space takes two in JSON, and the description adds a few around it.
@@ -151,7 +151,20 @@ class SavedReader:
         return {name: value for name, value in found.items() if value is not None}
 
     def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description:
-        return self._description
+        return self.description
+
+    def facts(self) -> dict[str, object]:
+        policy = self.description
+        return facts.learn(
+            {
+                "algorithm": lambda: policy.algorithm,
+                "ray_version": lambda: policy.ray_version,
+                "api_stack": lambda: policy.api_stack,
+                "env": lambda: policy.env_id,
+                "observation_space": lambda: format_space(policy.observation_space),
+                "action_space": lambda: format_space(policy.action_space),
+            }
+        )
 
     def mapped_module(self, agent_id: AgentID) -> str | None:
         return self.default_module

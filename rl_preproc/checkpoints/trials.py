@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints import decoding, single_file
 from rl_preproc.checkpoints.description import Settings
 from rl_preproc.checkpoints.sources import RunSource
 from rl_preproc.defaults import METRIC
@@ -116,13 +116,39 @@ def _reports_by_checkpoint(log: list[Result]) -> dict[str, Result]:
 
 def _whole_state(folder: Location) -> Settings | None:
     """The algorithm's saved state; None if the checkpoint is still being written."""
+    if files := single_file.find(folder):
+        return _single_file_state(files[0])
     modules = [*(folder / "learner_group/learner/rl_module").folders(), *(folder / "policies").folders()]
     if not modules or not all(decoding.find(m, "module_state") or decoding.find(m, "policy_state") for m in modules):
         return None
     try:
-        return decoding.load(folder, "algorithm_state")
+        state = decoding.load(folder, "algorithm_state")
+        if "training_iteration" not in state:  # In early folders only Tune noted it.
+            state["training_iteration"] = _early_iteration(folder / "algorithm_state.pkl")
     except CheckpointError:
         return None
+    return state
+
+
+def _single_file_state(file: Location) -> Settings | None:
+    try:
+        with file.open() as stream:
+            stream.seek(max(stream.size() - 1, 0))
+            if stream.read(1) != b".":  # Every pickle ends so.
+                return None
+        return {"training_iteration": _early_iteration(file)}
+    except CheckpointError:
+        return None
+
+
+def _early_iteration(file: Location) -> int | None:
+    """From Tune's metadata or else from the name, which then counted iterations."""
+    if (iteration := single_file.read_metadata(file).get("iteration")) is not None:
+        return iteration
+    name = file.name if single_file.is_named(file.name) else file.parent.name
+    number = name[len("checkpoint_") :]
+    is_early = single_file.is_named(file.name) or (file.parent / ".is_checkpoint").is_file()
+    return int(number) if is_early and number.isdecimal() else None
 
 
 def _log(folder: Location) -> Iterator[Result]:

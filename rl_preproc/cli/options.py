@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+
+from rl_preproc.cli.space_flags import parse_space
 
 
 def split(ctx: Any, option: Any, texts: tuple[str, ...]) -> list[str]:
@@ -25,6 +29,24 @@ def _classes(ctx: click.Context, option: Any, pairs: tuple[str, ...]) -> dict[st
         except (ImportError, AttributeError, ValueError) as error:
             raise click.BadParameter(f"expected SAVED_NAME=module:Class, got {pair!r} ({error})") from error
     return classes
+
+
+def _config(ctx: click.Context, option: click.Parameter, text: str | None) -> object:
+    if text is None:
+        return None
+    try:
+        return json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(f"expected a JSON object or the path of a file with one ({error})") from error
+
+
+def _space(ctx: click.Context, option: click.Parameter, text: str | None) -> object:
+    if text is None:
+        return None
+    try:
+        return parse_space(text)
+    except (SyntaxError, ValueError, TypeError, AssertionError) as error:
+        raise click.BadParameter(f"expected a space such as 'Box(-1, 1, (3,))' or 'Discrete(2)' ({error})") from error
 
 
 def _trust(ctx: Any, option: Any, trusted: bool) -> bool:
@@ -53,6 +75,11 @@ outputs = click.option(
     help="See `inspect`.",
 )
 device = click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
+given = stacked(
+    click.option("--config", callback=_config, metavar="JSON|FILE", help="For an old checkpoint that lacks it."),
+    click.option("--observation-space", callback=_space, metavar="SPACE", help="Likewise: 'Box(-1, 1, (3,))'."),
+    click.option("--action-space", callback=_space, metavar="SPACE", help="Likewise: 'Discrete(2)'."),
+)
 loading = stacked(
     click.option("--module-id", help="The module, where the checkpoint has several."),
     click.option("--agent-id", help="The agent, where filters or spaces differ by agent."),
@@ -73,6 +100,7 @@ loading = stacked(
     click.option(
         "--normalize-actions/--no-normalize-actions", default=None, help="For a module saved without its algorithm."
     ),
+    given,
 )
 
 

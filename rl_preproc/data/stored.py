@@ -9,25 +9,20 @@ from __future__ import annotations
 import hashlib
 import json
 import pickle
-import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import ray
 from ray import cloudpickle
 from ray.data import Preprocessor
 
 from rl_preproc.checkpoints import decoding
+from rl_preproc.checkpoints.stored_index import FORMAT_VERSION, INDEX, Entry, flattened, part_names, read_index
 from rl_preproc.errors import CheckpointError, OutputError, UnsupportedError, UntrustedCodeError
 from rl_preproc.policy.policy import Policy
 from rl_preproc.storage import Location
 from rl_preproc.tables.options import FIRST_OPTIONS, ColumnOptions, stored_settings
-
-FORMAT_VERSION = 2
-_INDEX = "preprocessor.json"
-_PART_NAME = re.compile(r"policy_\d+|policy-[0-9a-f]{16}|step-[0-9a-f]{16}\.pkl")
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,6 @@ class PolicyStep:
 
 
 Step: TypeAlias = "PolicyStep | list[Step] | Preprocessor"  # A list stands for a Chain.
-_Entry: TypeAlias = dict[str, Any]  # A step in JSON.
 _Parts: TypeAlias = dict[str, Policy | bytes]  # What the entries refer to, by its name in the folder.
 
 
@@ -53,27 +47,27 @@ def write(step: Step, root: Location) -> None:
             part.save(root / name)
         else:
             (root / name).replace(part)
-    (root / _INDEX).replace(json.dumps(index, indent=1).encode())
+    (root / INDEX).replace(json.dumps(index, indent=1).encode())
     for name in earlier - parts.keys():
         (root / name).delete()
 
 
-def _lone_index(step: PolicyStep, parts: _Parts) -> _Entry:
+def _lone_index(step: PolicyStep, parts: _Parts) -> Entry:
     entry = _policy_entry(step)
-    parts.update(zip(_part_names(entry), step.policies.values()))
+    parts.update(zip(part_names(entry), step.policies.values()))
     first_release_reads_it = entry["settings"].keys() <= FIRST_OPTIONS
     return {"format_version": 1 if first_release_reads_it else FORMAT_VERSION, **entry}
 
 
-def _chain_index(step: Step, parts: _Parts) -> _Entry:
+def _chain_index(step: Step, parts: _Parts) -> Entry:
     return {"format_version": FORMAT_VERSION, **_encode(step, parts)}
 
 
-def _policy_entry(step: PolicyStep) -> _Entry:
+def _policy_entry(step: PolicyStep) -> Entry:
     return {"agents": list(step.policies), "settings": stored_settings(step.options, FIRST_OPTIONS)}
 
 
-def _encode(step: Step, parts: _Parts) -> _Entry:
+def _encode(step: Step, parts: _Parts) -> Entry:
     if isinstance(step, list):
         return {"steps": [_encode(inner, parts) for inner in step]}
     if isinstance(step, PolicyStep):
@@ -98,40 +92,14 @@ def _pickle_name(content: bytes) -> str:
 
 def _earlier_parts(root: Location) -> set[str]:
     with suppress(CheckpointError), decoding.reading(root):  # Without a sound index, nothing is known to be ours.
-        return {name for entry in _flattened(_read_index(root)) for name in _part_names(entry)}
+        return {name for entry in flattened(read_index(root)) for name in part_names(entry)}
     return set()
 
 
-def _flattened(entry: _Entry) -> Iterator[_Entry]:
-    if "steps" not in entry:
-        yield entry
-    for inner in entry.get("steps", ()):
-        yield from _flattened(inner)
-
-
-def _part_names(entry: _Entry) -> list[str]:
-    if "pickle" in entry:
-        names = [entry["pickle"]]
-    elif "folders" in entry:
-        names = entry["folders"]
-    else:
-        names = [f"policy_{index}" for index in range(len(entry["agents"]))]
-    if not all(map(_PART_NAME.fullmatch, names)):
-        raise ValueError(f"{names} are not names that `save` gives")
-    return names
-
-
-def _read_index(root: Location) -> _Entry:
-    index = json.loads(decoding.read_bytes(root / _INDEX))
-    if index["format_version"] > FORMAT_VERSION:
-        raise UnsupportedError(f"{root} was written by a later release. Upgrade rl-preproc.")
-    return index
-
-
 def read(root: Location, device: str, trust_code: bool) -> Step:
-    with decoding.reading(root / _INDEX):
-        index = _read_index(root)
-        pickled = [entry["class"] for entry in _flattened(index) if "pickle" in entry]
+    with decoding.reading(root / INDEX):
+        index = read_index(root)
+        pickled = [entry["class"] for entry in flattened(index) if "pickle" in entry]
         if pickled and not trust_code:
             raise UntrustedCodeError(
                 f"{root} holds a Chain with pickled steps ({', '.join(pickled)}), and loading those runs code. "
@@ -140,10 +108,10 @@ def read(root: Location, device: str, trust_code: bool) -> Step:
         return _decode(index, root, device)
 
 
-def _decode(entry: _Entry, root: Location, device: str) -> Step:
+def _decode(entry: Entry, root: Location, device: str) -> Step:
     if "steps" in entry:
         return [_decode(inner, root, device) for inner in entry["steps"]]
-    parts = [root / name for name in _part_names(entry)]
+    parts = [root / name for name in part_names(entry)]
     if "pickle" in entry:
         return _unpickle(parts[0], entry)
     if unknown := entry["settings"].keys() - vars(ColumnOptions()).keys():
@@ -152,7 +120,7 @@ def _decode(entry: _Entry, root: Location, device: str) -> Step:
     return PolicyStep(dict(zip(entry["agents"], policies, strict=True)), ColumnOptions(**entry["settings"]))
 
 
-def _unpickle(file: Location, entry: _Entry) -> Preprocessor:
+def _unpickle(file: Location, entry: Entry) -> Preprocessor:
     content = decoding.read_bytes(file)
     if _pickle_name(content) != file.name:
         raise CheckpointError(f"{file} is damaged. Copy or save the Chain again.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
 
-from rl_preproc.checkpoints.description import Description
+from rl_preproc.checkpoints.description import CLIP_RAW_ACTION, Description
 from rl_preproc.errors import UnsupportedError
 from rl_preproc.graph.distributions import AtBounds
 from rl_preproc.graph.parts import TensorsByName, per_row, torch_dtype
@@ -47,6 +47,8 @@ class ActionSteps(torch.nn.Module):
         self.can_be_undone = not policy.action_steps and not shifted
         self.connectors = []
         for part in policy.action_steps:
+            if part.name == CLIP_RAW_ACTION:
+                continue
             if not part.code:
                 raise UnsupportedError(f"the module-to-env connector {part.name} is not supported in this place.")
             self.connectors.append(UserConnector(part, policy.network_space, policy))
@@ -110,6 +112,7 @@ class _Scaler(torch.nn.Module):
         space = leaf.space
         self.space, self.dtype = space, torch_dtype(space.dtype)
         self.unsquash = self.clip = False
+        self.clips_raw = any(part.name == CLIP_RAW_ACTION for part in policy.action_steps)
         self.shifts = _starts_elsewhere(leaf) and policy.network.is_torch_module
         if self.shifts:
             self.start = torch.nn.Buffer(torch.tensor(space.start))
@@ -130,6 +133,8 @@ class _Scaler(torch.nn.Module):
     def to_env(self, raw: torch.Tensor) -> torch.Tensor:
         if self.shifts:
             return raw + self.start
+        if self.clips_raw:
+            raw = torch.minimum(torch.maximum(raw, self.low), self.high)
         if self.unsquash:
             raw = unsquash(raw, self.low, self.high)
         return torch.minimum(torch.maximum(raw, self.low), self.high) if self.clip else raw

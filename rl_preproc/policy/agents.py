@@ -82,4 +82,5 @@ def _loaded_with(policy: Policy, options: Mapping[str, object]) -> Policy:
             raise InputError(
                 f"{name} is {options[name]!r}, but the Policy was loaded with {value!r}. Pass it to from_checkpoint."
             )
+    LoadOptions.of(options).given.require_same_spaces(policy.description)
     return policy

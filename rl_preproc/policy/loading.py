@@ -11,7 +11,9 @@ from gymnasium.spaces import Box, Dict, Space
 
 from rl_preproc.checkpoints import decoding
 from rl_preproc.checkpoints.description import AgentID, Description, Part, Reader
+from rl_preproc.checkpoints.foreign import RefusingReader
 from rl_preproc.checkpoints.formats import open_source
+from rl_preproc.checkpoints.given import Given
 from rl_preproc.checkpoints.saved import SavedReader
 from rl_preproc.checkpoints.sources import CheckpointSource
 from rl_preproc.checkpoints.trusted import Trust
@@ -33,6 +35,9 @@ class LoadOptions:
     skip_connectors: bool = False
     normalize_actions: bool | None = None
     dict_order: str | None = None
+    config: Mapping[str, object] | None = None
+    observation_space: Space | None = None
+    action_space: Space | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> LoadOptions:
@@ -46,12 +51,21 @@ class LoadOptions:
         return cls(**options)
 
     def open(self, source: CheckpointSource) -> Reader:
-        return open_source(source, Trust(self.classes) if self.trust_code else None)
+        return open_source(source, Trust(self.classes) if self.trust_code else None, self.given)
+
+    @property
+    def given(self) -> Given:
+        return Given(self.config, self.observation_space, self.action_space)
 
     def read_policy(self, reader: Reader) -> Description:
         """The chosen policy. Where a guess could make it act wrongly, it is refused until an option settles that."""
         with decoding.reading("the checkpoint"):
+            if isinstance(reader, RefusingReader):
+                reader.refuse()
             policy = select(reader, self.module_id, self.agent_id)
+            self.given.require_same_spaces(policy)
+            if self.config and (isinstance(reader, SavedReader) or policy.api_stack != "old"):
+                raise InputError("config is for old checkpoints that lack theirs, and this one does not; leave it out.")
             if isinstance(reader, SavedReader):
                 return policy
             self._check_filter(policy)

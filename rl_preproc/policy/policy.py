@@ -78,12 +78,16 @@ class Policy:
         skip_connectors: bool = False,
         normalize_actions: bool | None = None,
         dict_order: str | None = None,
+        config: Mapping[str, object] | None = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
     ) -> Policy:
         """Read a checkpoint as data. No Ray, env or actor starts, and without `trust_code` no code runs.
 
         Args:
             source: A path, URI, Ray `Checkpoint` or `best_checkpoint` result. It names an algorithm, policy
-                or module folder, a saved policy, or a Tune run, whose best checkpoint is taken.
+                or module folder, a single-file checkpoint, a saved policy, a stored preprocessor, or a Tune run,
+                whose best checkpoint is taken.
             module_id: The module, where the checkpoint has several.
             agent_id: The agent, where filters or spaces differ by agent.
             trust_code: Build the author's own RLModule and connector classes, which runs their code.
@@ -95,6 +99,10 @@ class Policy:
             normalize_actions: RLlib's setting of that name, for such a module with Box actions.
             dict_order: How the old stack flattened a Dict with unsorted keys: "sorted" if the env gave plain
                 dicts, "space" if it gave OrderedDicts.
+            config: The settings of the training, for a single-file checkpoint that has lost its params.pkl.
+                {} means the defaults of the Ray that wrote it.
+            observation_space: The env's, for a checkpoint from before Ray 1.6, which does not hold it.
+            action_space: Likewise.
         """
         options = LoadOptions(
             module_id=module_id,
@@ -106,6 +114,9 @@ class Policy:
             skip_connectors=skip_connectors,
             normalize_actions=normalize_actions,
             dict_order=dict_order,
+            config=config,
+            observation_space=observation_space,
+            action_space=action_space,
         )
         return cls(options.read_policy(options.open(source)), device)
 

@@ -30,7 +30,7 @@ class MeanStd(Step):
                     f"the MeanStdFilter holds statistics of shape {mean.shape}, but {leaf.name} needs finite "
                     f"ones of shape {leaf.space.shape}. Use another checkpoint of this run."
                 )
-            std = np.sqrt(np.maximum(var, 0).astype(np.float32)) + np.float32(1e-6)
+            std = np.sqrt(np.maximum(var, 0).astype(np.float32)) + np.float32(settings.get("epsilon", 1e-6))
             scale = 1 / std if settings["destd"] else np.ones_like(std)
             self.scalers.append(_Scaler(mean * settings["demean"], scale, settings["clip"], leaf.space.dtype))
             self.scaled.append(leaf.name)
