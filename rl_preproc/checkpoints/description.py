@@ -17,6 +17,7 @@ Settings = dict[str, Any]  # As a checkpoint holds them, so each value's type is
 MEAN_STD_FILTER = "MeanStdFilter"
 OLD_PREPROCESSOR = "ObsPreprocessor"
 TORCH_MODULE = "torch.nn.Module"
+RECTIFIED_VALUE = "RectifiedValueActorCritic"
 SAC_ACTOR = "SACActor"
 CLIP_RAW_ACTION = "ClipBeforeUnsquash"
 

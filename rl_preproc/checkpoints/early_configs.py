@@ -17,12 +17,14 @@ ONE_HOT_MULTI_DISCRETE = (1, 2)
 ATARI_RAM_AS_FLOATS = (1, 3)
 FILTER_KEEPS_TYPE = (1, 9)  # Its epsilon changed at the same time.
 SAC_AND_DDPG_MODELS = (0, 8, 5)
+LINEAR_VISION_VALUE = (1, 0)
+PG_WITHOUT_PREPROCESSOR = (1, 10)
 TF2_LSTM = (0, 8, 7)
 SAC_SUB_MODELS = (1, 3)  # Its actor and critics became models of the catalog.
 SAC_INHERITS_MODEL = (2, 4)
 
 _DEPRECATED = -1  # RLlib's value for a setting that has moved.
-_MODEL = {
+MODEL = {
     "fcnet_hiddens": [256, 256],
     "fcnet_activation": "tanh",
     "conv_filters": None,
@@ -34,7 +36,7 @@ _MODEL = {
     "use_lstm": False,
     "lstm_cell_size": 256,
 }
-_SAC_MODEL = {**_MODEL, "fcnet_activation": "relu", "post_fcnet_activation": None}
+_SAC_MODEL = {**MODEL, "fcnet_activation": "relu", "post_fcnet_activation": None}
 _DEFAULTS: dict[str, Settings] = {
     "DQN": {"hiddens": [256], "dueling": True, "num_atoms": 1, "noisy": False, "v_min": -10.0, "v_max": 10.0},
     "SAC": {"normalize_actions": True},
@@ -71,7 +73,9 @@ def merged(base: Mapping[str, object], changes: Mapping[str, object], depth: int
 def with_defaults(saved: Settings, algorithm: str | None, release: Release) -> Settings:
     """Every setting that shapes the policy, as that release would have filled it in."""
     normalizes = release >= NORMALIZES_ACTIONS
-    common = {"normalize_actions": normalizes, "clip_actions": not normalizes, "gamma": 0.99, "model": _MODEL}
+    common = {"normalize_actions": normalizes, "clip_actions": not normalizes, "gamma": 0.99, "model": MODEL}
+    if algorithm == "PG" and release >= PG_WITHOUT_PREPROCESSOR:
+        common["_disable_preprocessor_api"] = True
     config = merged(common | _DEFAULTS.get(algorithm or "", {}), saved)
     if config.get("parameter_noise") is True:
         raise UnsupportedError("parameter_noise=True is not supported in a checkpoint from Ray 0.8.")

@@ -9,7 +9,8 @@ from gymnasium.spaces import Box, Space
 
 from rl_preproc.checkpoints.description import Settings
 from rl_preproc.checkpoints.keras_variables import LayoutError
-from rl_preproc.spaces import Arrays, categories
+from rl_preproc.errors import UnsupportedError
+from rl_preproc.spaces import Arrays, categories, leaves
 
 _PART_LISTS = {"cnn": "cnns", "one_hot": "one_hot", "flatten": "flatten"}
 
@@ -48,7 +49,8 @@ def sac_actor(weights: Arrays) -> Arrays:
 
 def ddpg(weights: Arrays, action_space: Space) -> Arrays:
     """The actor and the first critic, with the bounds that only later torch models saved."""
-    weights = {name: value for name, value in weights.items() if not name.startswith("twin_q_model.")}
+    unused = ("twin_q_model.", "low_action", "action_range")
+    weights = {name: value for name, value in weights.items() if not name.startswith(unused)}
     if isinstance(action_space, Box) and action_space.is_bounded():
         low, high = action_space.low.astype(np.float32), action_space.high.astype(np.float32)
         weights.setdefault("policy_model.action_out_squashed.low_action", low)
@@ -57,11 +59,21 @@ def ddpg(weights: Arrays, action_space: Space) -> Arrays:
 
 
 def dqn(weights: Arrays, config: Settings) -> Arrays:
-    """Torch's model now has the hidden layers of a state value even where it is not dueling."""
+    """Some releases saved the layers of a state value even where it is not dueling."""
     if config["dueling"]:
         return weights
-    value = {name.replace("advantage_module.dueling_A", "value_module.dueling_V"): x for name, x in weights.items()}
-    return {name: np.zeros_like(x) for name, x in value.items()} | weights
+    return {name: value for name, value in weights.items() if not name.startswith("value_module.")}
+
+
+def require_parts(weights: Arrays, observation_space: Space) -> None:
+    if not any(name.startswith("post_fc_stack.") for name in weights):
+        return
+    saved = {found[1] for name in weights if (found := re.match(r"(?:cnns?|one_hot|flatten)[._](\d+)\.", name))}
+    if len(saved) < len(leaves(observation_space, "obs")):
+        raise UnsupportedError(
+            "this policy has an early ComplexInputNetwork, whose layers for parts other than images RLlib did not "
+            "have or did not save. Train again with a later Ray, or with a flat observation."
+        )
 
 
 def _unused_layer(name: str, outputs: int, inputs: int) -> Arrays:

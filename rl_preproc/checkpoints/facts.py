@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 def learn(questions: Mapping[str, Callable[[], object]]) -> dict[str, object]:
     """The answers that there are. One that fails is left out, since reading the policy will say why."""
-    facts = {}
+    facts: dict[str, object] = {}
     for name, ask in questions.items():
         try:
             answer = ask()

@@ -20,7 +20,7 @@ _Filters = list[list[Any]]  # Channels, kernel and stride of each convolution.
 _SAME_IN_TORCH = (None, "linear", "relu", "tanh", "elu", "swish", "silu")
 _TORCH_NAMES = {"sigmoid": "Sigmoid", "selu": "SELU", "softplus": "Softplus", "softsign": "Softsign", "relu6": "ReLU6"}
 # The filters that RLlib chose by an image's height and width.
-_DEFAULT_FILTERS = {
+_DEFAULT_FILTERS: dict[tuple[int, ...], _Filters] = {
     (84, 84): [[16, [8, 8], 4], [32, [4, 4], 2], [256, [11, 11], 1]],
     (42, 42): [[16, [4, 4], 2], [32, [4, 4], 2], [256, [11, 11], 1]],
     (10, 10): [[16, [5, 5], 2], [32, [5, 5], 2]],
@@ -81,7 +81,7 @@ def _model_config(saved: Settings, seen: Space) -> Settings:
     for key in ("fcnet_activation", "conv_activation", "post_fcnet_activation"):
         model[key] = _activation(model.get(key))
     model["post_fcnet_hiddens"] = model.get("post_fcnet_hiddens") or []
-    filters = model.get("conv_filters") or _DEFAULT_FILTERS.get(tuple(seen.shape or ())[:2])  # type: ignore[arg-type]
+    filters = model.get("conv_filters") or _DEFAULT_FILTERS.get(tuple(seen.shape or ())[:2])
     model["conv_filters"] = filters and [[size, _pair(kernel), _stride(step)] for size, kernel, step in filters]
     return model
 
@@ -104,7 +104,7 @@ def _stride(size: int | list[int]) -> int | list[int]:
 def _read(variables: Variables, *chains: list[_Layer | None], prefix: str = "") -> Arrays:
     """Keras lists parallel chains of layers by their distance from the outputs. None is a layer with no weights."""
     by_distance = list(itertools.zip_longest(*(reversed(chain) for chain in chains)))
-    weights = {}
+    weights: Arrays = {}
     for layer in itertools.chain.from_iterable(reversed(by_distance)):
         if layer:
             weight, bias = variables.layer(layer.keras, layer.outputs, layer.axes)
@@ -127,7 +127,7 @@ def _dense(variables: Variables, model: Settings, head: str | None, prefix: str 
     policy: list[_Layer | None] = [
         _Layer(f"fc_{i + 1}", f"_hidden_layers.{i}._model.0", size) for i, size in enumerate(hiddens)
     ]
-    weights = {}
+    weights: Arrays = {}
     if head == "activated":
         policy[-1:] = [_Layer("fc_out", f"_hidden_layers.{max(len(hiddens) - 1, 0)}._model.0")]
     elif head:
@@ -211,7 +211,7 @@ def _complex(variables: Variables, model: Settings, raw: Space, head: str | None
     parts = [leaf.space for leaf in leaves(raw, "obs")]
     kinds = ["cnn" if _is_image(x) else "one_hot" if "Discrete" in type(x).__name__ else "flatten" for x in parts]
     part_model = {**model, "post_fcnet_hiddens": [], "vf_share_layers": False}
-    weights = {}
+    weights: Arrays = {}
     for kind in ("cnn", "one_hot", "flatten"):
         for index in (i for i, found in enumerate(kinds) if found == kind):
             read = _vision if kind == "cnn" else _dense

@@ -23,6 +23,7 @@ from rl_preproc.checkpoints import (
 from rl_preproc.checkpoints.description import (
     CLIP_RAW_ACTION,
     OLD_PREPROCESSOR,
+    RECTIFIED_VALUE,
     SAC_ACTOR,
     AgentID,
     Description,
@@ -96,11 +97,14 @@ def describe(policy: SavedPolicy, agent_id: AgentID | None, trust: Trust | None)
     name, model_space, network_space = f"{policy.algorithm or 'PPO'}TorchPolicy", policy.raw_space, policy.network_space
     is_default_model = not config["model"].get("custom_model")
     if is_default_model and policy.release < (2, 8):
+        early_weights.require_parts(weights, policy.raw_space)
         weights = early_weights.with_listed_parts(weights)
     if is_default_model and (policy.is_early or not policy.is_torch):
         weights, config = _modernised(policy, weights, config)
         if policy.algorithm in ("SAC", "CQL"):
             name = SAC_ACTOR
+        elif _has_rectified_value(policy, weights):
+            name = RECTIFIED_VALUE
         if _is_dense(weights) and not (isinstance(model_space, Box) and len(model_space.shape) == 1):
             # Today's catalog would give some of these spaces a model for each part.
             model_space = network_space = unbounded((math.prod(_flat_shape(policy)),))
@@ -176,7 +180,7 @@ def _from_keras(policy: SavedPolicy) -> tuple[Arrays, Settings]:
         )
     if policy.algorithm in ("SAC", "CQL"):
         actor = {**config["policy_model_config"], "is_sequential": policy.release < early_configs.SAC_SUB_MODELS}
-        base = config["model"] if policy.release >= early_configs.SAC_INHERITS_MODEL else {}
+        base = config["model"] if policy.release >= early_configs.SAC_INHERITS_MODEL else early_configs.MODEL
         config = {**config, "policy_model_config": base | actor}
     saved = policy.state["weights"]
     return keras_models.convert(saved, config, policy.algorithm, policy.network_space, policy.raw_space)
@@ -212,6 +216,13 @@ def _modernised(policy: SavedPolicy, weights: Arrays, config: Settings) -> tuple
     if reads_action and policy.release < early_configs.ONE_HOT_PREVIOUS_ACTION:
         weights = early_weights.with_one_hot_action(weights, policy.action_space)
     return weights, config
+
+
+def _has_rectified_value(policy: SavedPolicy, weights: Arrays) -> bool:
+    if not policy.is_torch or policy.algorithm == "DQN" or policy.release >= early_configs.LINEAR_VISION_VALUE:
+        return False
+    has_branch = any(name.startswith("_value_branch_separate.") and x.ndim == 4 for name, x in weights.items())
+    return has_branch and not policy.config["model"].get("use_lstm")
 
 
 def _flat_shape(policy: SavedPolicy) -> tuple[int, ...]:

@@ -42,4 +42,7 @@ def _list(parts: list[object]) -> object:
     """Numbers become an array, which is what Box takes as its bounds."""
     import numpy as np
 
-    return np.array(parts) if all(isinstance(part, int | float | np.ndarray) for part in parts) else parts
+    if not all(isinstance(part, int | float | np.ndarray) for part in parts):
+        return parts
+    array = np.array(parts)
+    return array.astype(np.float32) if array.dtype.kind == "f" else array
