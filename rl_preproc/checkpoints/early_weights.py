@@ -49,8 +49,10 @@ def sac_actor(weights: Arrays) -> Arrays:
 
 def ddpg(weights: Arrays, action_space: Space) -> Arrays:
     """The actor and the first critic, with the bounds that only later torch models saved."""
-    unused = ("twin_q_model.", "low_action", "action_range")
-    weights = {name: value for name, value in weights.items() if not name.startswith(unused)}
+    weights = {name: value for name, value in weights.items() if not name.startswith("twin_q_model.")}
+    for name in ("low_action", "action_range"):
+        if name in weights:  # Some releases held them in the model itself.
+            weights[f"policy_model.action_out_squashed.{name}"] = weights.pop(name)
     if isinstance(action_space, Box) and action_space.is_bounded():
         low, high = action_space.low.astype(np.float32), action_space.high.astype(np.float32)
         weights.setdefault("policy_model.action_out_squashed.low_action", low)

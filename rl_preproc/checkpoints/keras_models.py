@@ -132,7 +132,7 @@ def _dense(variables: Variables, model: Settings, head: str | None, prefix: str 
         policy[-1:] = [_Layer("fc_out", f"_hidden_layers.{max(len(hiddens) - 1, 0)}._model.0")]
     elif head:
         policy.append(_Layer("fc_out", "_logits._model.0"))
-    if head and model.get("free_log_std"):
+    if head and model.get("free_log_std") and (variables.has("log_std") or not variables.named):
         weights[f"{prefix}_append_free_log_std.log_std"] = variables.take("log_std", "log_std")
         policy.append(None)
     value: list[_Layer | None] = [_Layer("value_out", "_value_branch._model.0", 1)]

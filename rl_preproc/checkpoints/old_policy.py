@@ -191,6 +191,9 @@ def _modernised(policy: SavedPolicy, weights: Arrays, config: Settings) -> tuple
     model = dict(config["model"])
     config = {**config, "model": model}
     inputs = math.prod(_flat_shape(policy))
+    if policy.is_torch:
+        _require_known_torch_model(policy, weights)
+    model["free_log_std"] = any(name.endswith("log_std") for name in weights)  # Early models ignored the setting.
     if policy.algorithm == "DDPG":
         return early_weights.ddpg(weights, policy.action_space), config | {"twin_q": False}
     if policy.algorithm in ("SAC", "CQL"):
@@ -216,6 +219,16 @@ def _modernised(policy: SavedPolicy, weights: Arrays, config: Settings) -> tuple
     if reads_action and policy.release < early_configs.ONE_HOT_PREVIOUS_ACTION:
         weights = early_weights.with_one_hot_action(weights, policy.action_space)
     return weights, config
+
+
+def _require_known_torch_model(policy: SavedPolicy, weights: Arrays) -> None:
+    if policy.algorithm == "DQN" and policy.config["num_atoms"] > 1 and policy.release < early_configs.TORCH_ATOMS:
+        raise UnsupportedError(
+            "torch DQN with num_atoms above 1 is not supported before Ray 1.5: its softmax ran over the wrong axis, "
+            "so that one row's action depended on the others."
+        )
+    if policy.release < early_configs.TORCH_VISION and any(x.ndim == 4 for x in weights.values()):
+        raise UnsupportedError("torch's vision model is not supported before Ray 0.8.7; TensorFlow's is.")
 
 
 def _has_rectified_value(policy: SavedPolicy, weights: Arrays) -> bool:
