@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 
 from gymnasium.spaces import Space
 
-from rl_preproc.checkpoints import audit, decoding, known_settings, offline
+from rl_preproc.checkpoints import audit, decoding, facts, known_settings, offline
 from rl_preproc.checkpoints.components import CONTAINER, CTOR, RANDOM_MODULE, built_in, digest
 from rl_preproc.checkpoints.description import (
     AgentID,
@@ -74,22 +73,17 @@ class NewStackReader:
     def facts(self) -> dict[str, object]:
         """Whatever can be learnt of the checkpoint, even of one whose policies are refused."""
         first = next(iter(self._modules.values()))
-        gamma = self._config.get("gamma")
         lookups: dict[str, Callable[[], object]] = {
             "algorithm": lambda: self._algorithm,
             "ray_version": lambda: _ray_version(first),
             "api_stack": lambda: "new",
             "framework": lambda: decoding.to_json_types(self._config.get("framework_str")),
             "env": lambda: read_env(self._config)["env_id"],
-            "gamma": lambda: None if gamma is None else float(gamma),
+            "gamma": lambda: float(self._config["gamma"]),
             "observation_space": lambda: format_space(self._env_space(first, "observation_space")),
             "action_space": lambda: format_space(self._env_space(first, "action_space")),
         }
-        found = {}
-        for name, lookup in lookups.items():
-            with suppress(Exception):
-                found[name] = lookup()
-        return {name: value for name, value in found.items() if value is not None}
+        return facts.learn(lookups)
 
     def _env_space(self, module: Location, name: str) -> Space:
         if self._before:

@@ -135,21 +135,6 @@ class SavedReader:
             return dict(value["$pairs"])
         return Part(value["$part"], value["settings"]) if "$part" in value else value
 
-    def facts(self) -> dict[str, object]:
-        policy = self._description
-        found = {
-            "algorithm": policy.algorithm,
-            "ray_version": policy.ray_version,
-            "api_stack": policy.api_stack,
-            "framework": "torch",
-            "env": policy.env_id,
-            "gamma": getattr(policy, "gamma", None),
-        }
-        for name in ("observation_space", "action_space"):
-            if isinstance(space := getattr(policy, name), Space):
-                found[name] = format_space(space)
-        return {name: value for name, value in found.items() if value is not None}
-
     def read_policy(self, module_id: str, agent_id: AgentID | None) -> Description:
         return self.description
 
@@ -160,6 +145,7 @@ class SavedReader:
                 "algorithm": lambda: policy.algorithm,
                 "ray_version": lambda: policy.ray_version,
                 "api_stack": lambda: policy.api_stack,
+                "framework": lambda: "torch",
                 "env": lambda: policy.env_id,
                 "observation_space": lambda: format_space(policy.observation_space),
                 "action_space": lambda: format_space(policy.action_space),
