@@ -136,6 +136,7 @@ def test_column_names_are_listed_once_for_a_wide_table(tmp_path):
     listings = []
 
     class Counting:
+        schema = pa.schema([])  # Unlike the common one, so that the columns are matched by name.
         __getitem__ = staticmethod(table.column)
         column_names = property(lambda _: listings.append(1) or table.column_names)
 
