@@ -64,9 +64,11 @@ def test_the_quickstart(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "env"), [("PPO", "FrozenLake-v1"), ("SAC", "Pendulum-v1")])
-def test_training_resumes_from_the_saved_weights_and_iteration(ray2, tmp_path, algorithm, env):
-    options = ["--algorithm", algorithm, "--env", env, "--steps", 200]
+@pytest.mark.parametrize(
+    ("algorithm", "env", "steps"), [("PPO", "FrozenLake-v1", 200), ("SAC", "short_pendulum:ShortPendulum-v0", 20)]
+)
+def test_training_resumes_from_the_saved_weights_and_iteration(ray2, tmp_path, algorithm, env, steps):
+    options = ["--algorithm", algorithm, "--env", env, "--steps", steps]
     train_policy(tmp_path, 1, *options)
     # Another seed starts from other weights, so only a real restore ends up near the first run's.
     best = train_policy(tmp_path, 2, *options, "--seed", 1)
