@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import random
 import shutil
 import zipfile
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
+from damage import count_refusals
 from gymnasium.spaces import Box, Discrete
 from rllib_oracle import LOGGED, assert_matches, golden_outputs, shared_files
 
@@ -19,7 +19,6 @@ from rl_preproc import (
     InputError,
     Policy,
     PolicyPreprocessor,
-    RLPreprocError,
     UnsupportedError,
     rank_checkpoints,
 )
@@ -172,20 +171,9 @@ def test_a_stored_preprocessor_opens_as_its_policy_unless_a_saved_one_lies_besid
 
 @pytest.mark.parametrize("name", ["ray087_torch_ppo_filter", "ray113_tf_lstm", "ray23_tf2_vision"])
 def test_damaged_files_give_only_the_packages_errors(trial_of, name):
-    trial, rng, refused = trial_of(name), random.Random(0), 0
+    trial = trial_of(name)
     files = sorted(file for file in trial.rglob("*") if file.is_file() and file.stat().st_size)
-    for _ in range(60):
-        file = rng.choice(files)
-        damaged = bytearray(whole := file.read_bytes())
-        for _ in range(rng.choice([1, 1, 4])):
-            damaged[rng.randrange(len(damaged))] = rng.randrange(256)
-        file.write_bytes(damaged[: rng.choice([len(damaged)] * 4 + [rng.randrange(len(damaged))])])
-        try:
-            load(name, trial)
-        except RLPreprocError:
-            refused += 1
-        file.write_bytes(whole)
-    assert refused > 4
+    assert count_refusals(files, lambda: load(name, trial), 60) > 4
 
 
 def test_the_limits_hold_inside_a_single_file(trial_of, monkeypatch):

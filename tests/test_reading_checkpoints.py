@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import random
 import shutil
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import ray
 import ray.train
 import torch
 import user_classes
+from damage import count_refusals
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -232,22 +232,11 @@ def test_no_pickle_runs_code_without_trust(copy_of, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["nested", "lstm_previous", "old_lstm", "team"])
 def test_damaged_files_give_only_the_packages_errors(copy_of, name):
-    folder, rng, refused = copy_of(name), random.Random(0), 0
+    folder, agent = copy_of(name), "carrier" if name == "team" else None
     files = sorted(
         f for f in folder.rglob("*.pkl") if any(x in f.as_posix() for x in ("rl_module/", "_connector", "policies"))
     )
-    for _ in range(120):
-        file = rng.choice(files)
-        damaged = bytearray(whole := file.read_bytes())
-        for _ in range(rng.choice([1, 1, 4])):
-            damaged[rng.randrange(len(damaged))] = rng.randrange(256)
-        file.write_bytes(damaged[: rng.choice([len(damaged)] * 4 + [rng.randrange(len(damaged))])])
-        try:
-            Policy.from_checkpoint(folder, agent_id="carrier" if name == "team" else None)
-        except RLPreprocError:
-            refused += 1
-        file.write_bytes(whole)
-    assert refused > 20
+    assert count_refusals(files, lambda: Policy.from_checkpoint(folder, agent_id=agent), 120) > 20
 
 
 def _change_weights(change):
