@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zipfile
 from contextlib import suppress
 from typing import NoReturn
@@ -82,7 +81,7 @@ def for_folder(folder: Location) -> RefusingReader | None:
     """The reader of what RLlib wrote with neither policies nor today's RLModules."""
     if (folder / "policies").is_dir() or decoding.find(folder, "policy_state"):
         return None
-    version = _version(folder)
+    version = facts.ray_version(folder)
     release = early_configs.release_of(version)
     state: Settings = {}
     if not decoding.find(folder, CTOR) and decoding.find(folder, "algorithm_state"):
@@ -109,10 +108,3 @@ def for_folder(folder: Location) -> RefusingReader | None:
         f"RLModules are supported from Ray 2.40 on. Load it in the Ray that wrote it, and {_FROM_TORCH}.",
         known,
     )
-
-
-def _version(folder: Location) -> str | None:
-    for name in ("rllib_checkpoint.json", "metadata.json", "rl_module_metadata.json"):
-        with suppress(CheckpointError, ValueError, KeyError, TypeError):
-            return str(json.loads(decoding.read_bytes(folder / name))["ray_version"])
-    return None

@@ -5,7 +5,6 @@ An Algorithm would start Ray, remote runners, learners and offline readers, so t
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -21,10 +20,10 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.policy import PolicySpec
 
-from rl_preproc.checkpoints import decoding, ranking, trials
+from rl_preproc.checkpoints import decoding, facts, ranking, trials
 from rl_preproc.checkpoints.sources import CheckpointSource
 from rl_preproc.checkpoints.trusted import Trust
-from rl_preproc.errors import CheckpointError, UnsupportedError
+from rl_preproc.errors import UnsupportedError
 from rl_preproc.storage import Location
 
 # Where the runner plays and what it writes. None of these decides an action.
@@ -90,10 +89,8 @@ class RLlibCheckpoint:
             ) from error
 
     def _origin(self) -> str:
-        try:
-            return f" from Ray {json.loads((self.folder / 'rllib_checkpoint.json').read())['ray_version']}"
-        except (OSError, ValueError, LookupError, TypeError, CheckpointError):
-            return ""
+        version = facts.ray_version(self.folder)
+        return f" from Ray {version}" if version else ""
 
     def _read_config(self, trust: Trust) -> AlgorithmConfig:
         # `Trust.load` is plain unpickling, except that a class which nothing uses need not be importable.
